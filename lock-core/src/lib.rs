@@ -1,0 +1,44 @@
+//! The [`DistributedLock`] trait, and all of lock-any that needs no network.
+//!
+//! A library depends on this crate alone and takes a `&dyn DistributedLock`; the application picks
+//! the backend, with the `lock-any` crate. [`MemoryLock`] is a full backend for tests.
+//!
+//! ```
+//! use lock_core::{DistributedLock, DistributedLockExt, MemoryLock, Result};
+//!
+//! async fn bill(locks: &dyn DistributedLock) -> Result<()> {
+//!     let guard = locks.lock("billing").await?;
+//!     println!("billing with fencing token {}", guard.token());
+//!     guard.release().await
+//! }
+//!
+//! # #[tokio::main] async fn main() -> Result<()> {
+//! bill(&MemoryLock::new()).await
+//! # }
+//! ```
+
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+pub mod driver;
+mod error;
+mod guard;
+mod lease;
+mod lock;
+mod memory;
+mod options;
+mod owner;
+mod request;
+mod status;
+mod token;
+
+/// The attribute that an `impl DistributedLock` needs.
+pub use async_trait::async_trait;
+pub use error::{Error, ErrorKind, Result};
+pub use guard::{Guard, Loss};
+pub use lock::{DistributedLock, DistributedLockExt, LockAdmin};
+pub use memory::MemoryLock;
+pub use options::Options;
+pub use owner::Owner;
+pub use request::{Fairness, Mode, Request};
+pub use status::{Holder, Status};
+pub use token::Token;
