@@ -1,0 +1,258 @@
+-- The queue protocol. One call runs a batch of operations, each on the five keys of its name:
+--
+--   lock     string  "lock-any/1 <id> <sequence> <record>" for an exclusive holder, GROUP while
+--                    shared or permit holders have it, and anything else for another library
+--   queue    zset    every other entry's id: waiters at their sequence, members at its negative
+--   entries  hash    id -> "<expiry> <ttl> <sequence> <mode> <w|h> <channel> <record>"
+--   members  zset    the group's ids, at their expiry
+--   counter  string  the last sequence
+--
+-- ARGV is ttl and channel, and then verb, id, mode and record for each operation.
+-- A sequence has 16 digits, of which Lua would print 14, so it is kept as text.
+
+local GONE, HELD, WAITING = 0, 1, 2
+local GROUP = 'lock-any/1 group'
+local FOREIGN_POLL = 200
+local ttl, channel = tonumber(ARGV[1]), ARGV[2]
+local lock, queue, entries, members, counter
+local micros
+
+local function now()
+  if not micros then
+    local time = redis.call('TIME')
+    micros = time[1] * 1000000 + time[2]
+  end
+  return math.floor(micros / 1000)
+end
+
+-- The clock keeps sequences rising when the counter has expired or been lost.
+local function next_sequence()
+  local expiry = now() + ttl
+  local sequence = string.format('%.0f', micros)
+  local last = tonumber(redis.call('SET', counter, sequence, 'PXAT', expiry, 'GET'))
+  if last and last >= micros and last < 2 ^ 53 then
+    sequence = string.format('%.0f', last + 1)
+    redis.call('SET', counter, sequence, 'PXAT', math.floor(last / 1000) + ttl + 1)
+  end
+  return sequence
+end
+
+-- The lock's value, or false. A key of another type blocks like a foreign holder.
+local function occupant()
+  local value = redis.pcall('GET', lock)
+  if type(value) ~= 'table' then return value end
+  if not string.find(value.err, 'WRONGTYPE') then error(value) end
+  return ''
+end
+
+-- The id, sequence and record of an exclusive holder of ours.
+local function holder(value)
+  return string.match(value or '', '^lock%-any/1 (%x+) (%d+) (.*)')
+end
+
+local function take(id, sequence, record, lifetime)
+  local value = 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record
+  return redis.call('SET', lock, value, 'NX', 'PX', lifetime) and value
+end
+
+local function outlive(key, lifetime, slack)
+  if redis.call('PTTL', key) < lifetime then redis.call('PEXPIRE', key, lifetime + slack) end
+end
+
+-- An entry of the queue that is alive. A member is alive only while the lock is its group's.
+local function load(id, value)
+  local expiry, own_ttl, sequence, mode, state, wakes, record =
+    string.match(redis.call('HGET', entries, id) or '', '^(%d+) (%d+) (%d+) (%w+) ([wh]) (%S+) (.*)')
+  if not expiry or tonumber(expiry) <= now() or (state == 'h' and value ~= GROUP) then return nil end
+  return { expiry = tonumber(expiry), ttl = own_ttl, sequence = sequence, mode = mode,
+           held = state == 'h', channel = wakes, record = record }
+end
+
+local function save(id, entry)
+  local lifetime = entry.expiry - now()
+  redis.call('HSET', entries, id, string.format('%.0f %s %s %s %s %s ', entry.expiry, entry.ttl,
+    entry.sequence, entry.mode, entry.held and 'h' or 'w', entry.channel) .. entry.record)
+  outlive(entries, lifetime, ttl)
+  outlive(queue, lifetime, ttl)
+  if entry.held then
+    redis.call('ZADD', members, entry.expiry, id)
+    outlive(members, lifetime, ttl)
+    outlive(lock, lifetime, 0)
+  end
+end
+
+local function remove(id, may_be_member)
+  redis.call('ZREM', queue, id)
+  redis.call('HDEL', entries, id)
+  if may_be_member then redis.call('ZREM', members, id) end
+end
+
+local function limit_of(mode)
+  return tonumber(string.sub(mode, 2)) or 2 ^ 32
+end
+
+-- Drops the group's dead members, and the group with its last. Returns how many are left.
+local function prune_group()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', members, '-inf', now())) do remove(id, true) end
+  local count = redis.call('ZCOUNT', queue, '-inf', 0)
+  if count > 0 or redis.call('EXISTS', members) == 1 then return count, GROUP end
+  redis.call('DEL', lock)
+  return 0, false
+end
+
+-- Has every waiting client look again, because the entry in their way may expire sooner than
+-- they expect.
+local function nudge(value)
+  local told = {}
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', queue, 0, '+inf')) do
+    local entry = load(id, value)
+    if entry and not told[entry.channel] then
+      told[entry.channel] = true
+      redis.pcall('PUBLISH', entry.channel, id)
+    end
+  end
+end
+
+-- Grants what the rule allows, and tells each new holder's client. The lock lives only as long as
+-- its new holder would have, so clients that die together cost one TTL. Returns the lock's value,
+-- whether `caller` was granted, and the soonest expiry among the waiters that were passed over.
+local function advance(value, caller)
+  if value and value ~= GROUP then return value end
+  local rank, passed = 0, 0
+  if value then rank, value = prune_group() end
+  local granted, any_granted, overdue, soonest
+  while true do
+    local id = redis.call('ZRANGE', queue, rank, rank)[1]
+    if not id then break end
+    local entry = load(id, value)
+    if not entry then
+      remove(id, true)
+    else
+      local lifetime, exclusive = entry.expiry - now(), entry.mode == 'x'
+      local ahead = exclusive and rank or passed + redis.call('ZCOUNT', queue, '-' .. entry.sequence, 0)
+      overdue = overdue or lifetime < entry.ttl / 2
+      if exclusive and not value and ahead == 0 then
+        value = take(id, entry.sequence, entry.record, lifetime)
+        remove(id)
+      elseif not exclusive and ahead < limit_of(entry.mode) then
+        if not value then redis.call('SET', lock, GROUP, 'NX', 'PX', lifetime) end
+        value, entry.held = GROUP, true
+        redis.call('ZADD', queue, '-' .. entry.sequence, id)
+        save(id, entry)
+      else
+        soonest = math.min(soonest or entry.expiry, entry.expiry)
+        if exclusive or ahead >= (tonumber(redis.call('HGET', entries, 'widest')) or 2 ^ 32) then break end
+        passed, entry = passed + 1, nil
+      end
+      if entry then
+        any_granted, granted = true, granted or id == caller
+        -- A user without channels may not publish, and a script cannot be rolled back.
+        if id ~= caller then redis.pcall('PUBLISH', entry.channel, id .. ' ' .. entry.sequence) end
+        if exclusive then break end
+      end
+      rank = rank + 1
+    end
+  end
+  if any_granted and overdue then nudge(value) end
+  return value, granted, soonest
+end
+
+-- A waiter also learns in how many milliseconds to look again: an expiry publishes nothing.
+local function standing(id, sequence, value)
+  local value, granted, soonest = advance(value, id)
+  if granted then return { HELD, sequence } end
+  local wait = value and redis.call('PTTL', lock) or ttl
+  if value == GROUP then
+    local first = tonumber(redis.call('ZRANGE', members, 0, 0, 'WITHSCORES')[2])
+    wait = math.min(wait, (first or math.huge) - now(), (soonest or math.huge) - now())
+  elseif not holder(value) and (wait < 0 or wait > FOREIGN_POLL) then
+    wait = FOREIGN_POLL
+  end
+  return { WAITING, sequence, wait < 0 and FOREIGN_POLL or wait + 1 }
+end
+
+-- Extends the entry and says where it stands. Given a record, it stores that too.
+local function renew(id, record, value)
+  local owner, sequence = holder(value)
+  if owner == id then
+    if record then
+      redis.call('SET', lock, 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record, 'PX', ttl)
+    else
+      redis.call('PEXPIRE', lock, ttl)
+    end
+    return { HELD, sequence }
+  end
+  local entry = redis.call('ZSCORE', queue, id) and load(id, value)
+  if not entry then return nil end
+  -- A full server refuses a script only if its first write can grow memory, which this cannot.
+  redis.call('PEXPIRE', entries, math.max(redis.call('PTTL', entries), ttl))
+  entry.expiry, entry.record = now() + ttl, record or entry.record
+  save(id, entry)
+  return entry.held and { HELD, entry.sequence } or standing(id, entry.sequence, value)
+end
+
+local function join(id, mode, record)
+  local sequence = next_sequence()
+  if mode == 'x' and redis.call('EXISTS', queue) == 0 and take(id, sequence, record, ttl) then
+    return { HELD, sequence }
+  end
+  local value = occupant()
+  local known = renew(id, nil, value)
+  if known then return known end
+  redis.call('ZADD', queue, sequence, id)
+  -- The widest limit in the queue tells `advance` when it can stop looking.
+  if mode ~= 'x' and limit_of(mode) > (tonumber(redis.call('HGET', entries, 'widest')) or 0) then
+    redis.call('HSET', entries, 'widest', limit_of(mode))
+  end
+  save(id, { expiry = now() + ttl, ttl = ARGV[1], sequence = sequence, mode = mode, channel = channel, record = record })
+  return standing(id, sequence, value)
+end
+
+-- Given a record, it removes the entry only if it still has that record.
+local function leave(id, record)
+  local value = occupant()
+  local owner, _, stored = holder(value)
+  local entry = owner ~= id and load(id, value)
+  local found = owner == id or entry
+  if record and record ~= (entry and entry.record or found and stored) then return { GONE } end
+  if owner == id then
+    redis.call('DEL', lock)
+    value = false
+  else
+    remove(id, true)
+  end
+  -- The entry has left, even if the rest of the queue is garbage.
+  pcall(advance, value)
+  return { found and HELD or GONE }
+end
+
+local function read()
+  local value, found = advance(occupant()), {}
+  if value and value ~= GROUP then
+    local id, sequence, record = holder(value)
+    found[1] = { id or '', sequence or '0', 'x', record or '' }
+  end
+  for _, id in ipairs(redis.call('ZRANGE', queue, 0, -1)) do
+    local entry = load(id, value)
+    if entry then found[#found + 1] = { id, entry.sequence, entry.mode, entry.record } end
+  end
+  return found
+end
+
+local function run(verb, id, mode, record)
+  if verb == 'join' then return join(id, mode, record) end
+  if verb == 'leave' then return leave(id) end
+  if verb == 'renew' then return renew(id, nil, occupant()) or { GONE } end
+  if verb == 'amend' then return renew(id, record, occupant()) or { GONE } end
+  if verb == 'evict' then return leave(id, record) end
+  return read()
+end
+
+-- One name's trouble does not fail the others: its reply is the error's text.
+local replies = {}
+for n = 1, (#ARGV - 2) / 4 do
+  lock, queue, entries, members, counter = unpack(KEYS, n * 5 - 4, n * 5)
+  local ok, reply = pcall(run, unpack(ARGV, n * 4 - 1, n * 4 + 2))
+  replies[n] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+end
+return replies

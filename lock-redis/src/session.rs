@@ -1,0 +1,349 @@
+//! Redis has no sessions. Each entry expires by itself, and a renewal extends them all.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::future::{join_all, try_join_all};
+use lock_core::{
+    Result,
+    driver::{
+        Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
+        support::{Link, Scheme, Target, Timeouts},
+    },
+};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    cluster::Cluster,
+    connection::{Connection, query},
+    error::malformed,
+    node::{Answer, Context, Node, OPS_PER_CALL},
+    queue::{self, Caller, Found, Op},
+    sentinel::Sentinels,
+    wakeups::{Listener, POLL, Wakeups},
+};
+
+pub(crate) struct RedisDriver {
+    target: Arc<Target>,
+}
+
+impl RedisDriver {
+    pub(crate) fn new(target: Target) -> Result<Self> {
+        #[cfg(not(feature = "tls"))]
+        target.refuse_tls()?;
+        Ok(Self { target: Arc::new(target) })
+    }
+}
+
+#[async_trait]
+impl Driver for RedisDriver {
+    async fn open(&self) -> Result<Arc<dyn Session>> {
+        let Target { scheme, settings, hosts, .. } = &*self.target;
+        let wakeups = Wakeups::new(&settings.namespace);
+        let in_cluster = *scheme == Scheme::RedisCluster;
+        let caller = Caller { ttl: settings.ttl, channel: wakeups.channel.clone(), in_cluster };
+        let timeouts = Timeouts::new(settings, settings.ttl);
+        let context = Arc::new(Context { target: self.target.clone(), timeouts, caller, wakeups });
+        let topology = match hosts.first() {
+            Some(host) if !in_cluster => {
+                let sentinels =
+                    (*scheme == Scheme::RedisSentinel).then(|| Sentinels::new(context.clone()));
+                let node = Node::new(context.clone(), host.clone(), sentinels.clone());
+                node.master.link().await?;
+                if let Some(sentinels) = sentinels {
+                    tokio::spawn(sentinels.follow(Arc::downgrade(&node.master)));
+                }
+                Topology::Single(node)
+            }
+            _ => Topology::Cluster(Cluster::discover(context.clone()).await?),
+        };
+        Ok(Arc::new(RedisSession { context, topology, doubtful: Mutex::default() }))
+    }
+}
+
+enum Topology {
+    Single(Arc<Node>),
+    Cluster(Arc<Cluster>),
+}
+
+impl Topology {
+    fn node(&self, key: &str) -> Result<Arc<Node>> {
+        match self {
+            Self::Single(node) => Ok(node.clone()),
+            Self::Cluster(cluster) => cluster.node(key),
+        }
+    }
+
+    fn nodes(&self) -> Vec<Arc<Node>> {
+        match self {
+            Self::Single(node) => vec![node.clone()],
+            Self::Cluster(cluster) => cluster.nodes(),
+        }
+    }
+
+    fn doubt(&self) {
+        if let Self::Cluster(cluster) = self {
+            cluster.doubt();
+        }
+    }
+}
+
+struct RedisSession {
+    context: Arc<Context>,
+    topology: Topology,
+    /// Entries that have left, but whose `join` may land yet; and until when to look for them.
+    /// One that lands even later expires, since nobody renews it.
+    doubtful: Mutex<Vec<(Entry, Instant)>>,
+}
+
+impl RedisSession {
+    fn namespace(&self) -> &str {
+        &self.context.target.settings.namespace
+    }
+
+    fn op(&self, verb: &'static str, entry: &Entry, record: &str) -> Op {
+        Op::on_entry(verb, self.namespace(), entry, record)
+    }
+
+    async fn run(&self, op: Op) -> Result<Answer> {
+        let answer = async { self.topology.node(&op.key)?.run(op).await };
+        answer.await.inspect_err(|_| self.topology.doubt())
+    }
+
+    async fn confirm(&self, link: &Link<Connection>, entry: &Entry) -> Result<()> {
+        if self.context.target.replicas == 0 {
+            return Ok(());
+        }
+        let key = queue::key(self.namespace(), entry.name());
+        link.call(self.context.timeouts.patience, link.confirm(&key)).await?
+    }
+
+    async fn standing(
+        &self,
+        entry: &Entry,
+        found: Found,
+        listener: Listener,
+        link: Arc<Link<Connection>>,
+    ) -> Result<Standing> {
+        let (sequence, look_again) = match found {
+            Found::Gone => return Ok(Standing::Gone),
+            Found::Held { .. } => {
+                return self.confirm(&link, entry).await.map(|()| Standing::Granted);
+            }
+            Found::Waiting { sequence, look_again } => (sequence, look_again),
+        };
+        // The script publishes as it hands the key on, so its message is as good as its reply.
+        // Only a check, though, has the replicas confirm the grant.
+        let proof = Some(sequence).filter(|_| self.context.target.replicas == 0);
+        let told = listener.wait(entry.name(), look_again);
+        Ok(Standing::Blocked(Box::pin(async move {
+            tokio::select! {
+                biased;
+                granted = told => if granted.is_some() && granted == proof { Wake::Granted } else { Wake::Check },
+                () = link.severed() => Wake::Check,
+                () = sleep(POLL), if !link.subscribed => Wake::Check,
+            }
+        })))
+    }
+
+    /// Extends the entries on one node, and says for each whether it exists.
+    async fn renew_on(
+        &self,
+        node: &Node,
+        entries: &[&(Entry, Option<Place>)],
+    ) -> Result<Vec<Result<bool>>> {
+        let (link, patience) = (node.master.link().await?, self.context.timeouts.patience);
+        let mut outcomes = Vec::with_capacity(entries.len());
+        for entries in entries.chunks(OPS_PER_CALL) {
+            let granted: Vec<bool> = entries.iter().map(|(entry, _)| entry.is_granted()).collect();
+            let ops: Vec<Op> =
+                entries.iter().map(|(entry, _)| self.op("renew", entry, "")).collect();
+            let replies = node.master.send(&link, patience, &ops).await?;
+            outcomes.extend(entries.iter().zip(granted).zip(replies).map(
+                |(((entry, place), granted), reply)| {
+                    let found = Found::parse(&reply?)?;
+                    match found {
+                        // This makes up for a message that was lost.
+                        Found::Held { .. } if !granted => {
+                            self.context.wakeups.tell(entry.id(), None)
+                        }
+                        Found::Waiting { look_again, .. } => {
+                            self.context.wakeups.reset_alarm(entry.name(), look_again)
+                        }
+                        _ => {}
+                    }
+                    Ok(place.is_none_or(|place| exists(found, place, granted)))
+                },
+            ));
+        }
+        match entries.first() {
+            None => link.request(patience, query(link.redis(), &["PING"])).await?,
+            // A holder counts on the replicas, but one that is gone is gone.
+            Some((entry, _)) => {
+                if let Err(error) = self.confirm(&link, entry).await {
+                    let kept = outcomes.iter_mut().filter(|outcome| matches!(outcome, Ok(true)));
+                    kept.for_each(|outcome| *outcome = Err(error.clone()));
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    async fn sweep(&self) {
+        let entries = {
+            let mut doubtful = self.doubtful.lock();
+            doubtful.retain(|(_, until)| Instant::now() < *until);
+            doubtful.shrink_to_fit();
+            doubtful.clone()
+        };
+        let leaves =
+            join_all(entries.iter().map(|(entry, _)| self.run(self.op("leave", entry, ""))));
+        let _ = tokio::time::timeout(self.context.timeouts.patience / 4, leaves).await;
+    }
+
+    async fn names_on(&self, node: &Node, prefix: &str) -> Result<Vec<String>> {
+        let link = node.master.link().await?;
+        // Neither a namespace nor an escaped name has a character that means something here.
+        let pattern = format!("*{}*", queue::key(self.namespace(), prefix));
+        let (mut cursor, mut names) = ("0".to_owned(), Vec::new());
+        loop {
+            let scan = ["SCAN", &cursor, "MATCH", &pattern, "COUNT", "5000"];
+            let (next, keys): (String, Vec<Vec<u8>>) =
+                link.request(self.context.timeouts.request, query(link.redis(), &scan)).await?;
+            let name = |key: &Vec<u8>| {
+                Some(queue::name_in(self.namespace(), str::from_utf8(key).ok()?)?.to_owned())
+            };
+            names.extend(keys.iter().filter_map(name));
+            if next == "0" {
+                return Ok(names);
+            }
+            cursor = next;
+        }
+    }
+
+    async fn warnings_of(&self, node: &Node) -> Result<Vec<String>> {
+        let link = node.master.link().await?;
+        let mut warnings = Vec::new();
+        if !link.subscribed {
+            let namespace = self.namespace();
+            warnings.push(format!(
+                "this user may not use channels, so waiters poll; grant it &{namespace}:*"
+            ));
+        }
+        let info = query::<String>(link.redis(), &["INFO", "memory"]).await.unwrap_or_default();
+        let policy = info.lines().find_map(|line| line.strip_prefix("maxmemory_policy:"));
+        if let Some(policy) = policy.filter(|policy| *policy != "noeviction") {
+            warnings.push(format!(
+                "maxmemory-policy is {policy:?}, so Redis may evict a held lock; use noeviction"
+            ));
+        }
+        Ok(warnings)
+    }
+}
+
+/// After a failover, a replica may still have as a waiter what its master had granted.
+fn exists(found: Found, place: Place, granted: bool) -> bool {
+    found.sequence() == Some(place.sequence) && (!granted || matches!(found, Found::Held { .. }))
+}
+
+#[async_trait]
+impl Session for RedisSession {
+    fn ttl(&self) -> Duration {
+        self.context.timeouts.ttl
+    }
+
+    async fn warnings(&self) -> Vec<String> {
+        let (nodes, patience) = (self.topology.nodes(), self.context.timeouts.patience);
+        let asked = nodes.iter().map(|node| tokio::time::timeout(patience, self.warnings_of(node)));
+        let mut warnings: Vec<_> =
+            join_all(asked).await.into_iter().flatten().flatten().flatten().collect();
+        warnings.sort();
+        warnings.dedup();
+        warnings
+    }
+
+    async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
+        let listener = self.context.wakeups.listen(entry.id());
+        let (reply, link) = self.run(self.op("join", entry, record)).await?;
+        let found = Found::parse(&reply)?;
+        let place = Place::new(found.sequence().ok_or_else(malformed)?);
+        Ok((place, self.standing(entry, found, listener, link).await?))
+    }
+
+    async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
+        let listener = self.context.wakeups.listen(entry.id());
+        let (reply, link) = self.run(self.op("renew", entry, "")).await?;
+        let found = Some(Found::parse(&reply)?).filter(|found| exists(*found, place, false));
+        self.standing(entry, found.unwrap_or(Found::Gone), listener, link).await
+    }
+
+    async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
+        let granted = entry.is_granted();
+        let found = Found::parse(&self.run(self.op("amend", entry, record)).await?.0)?;
+        if !granted && matches!(found, Found::Held { .. }) {
+            self.context.wakeups.tell(entry.id(), None);
+        }
+        Ok(exists(found, place, granted))
+    }
+
+    async fn leave(&self, entry: &Entry) -> Result<bool> {
+        let (reply, _) = self.run(self.op("leave", entry, "")).await?;
+        if entry.in_doubt() {
+            self.doubtful.lock().push((entry.clone(), Instant::now() + self.ttl() * 2));
+        }
+        queue::removed(&reply)
+    }
+
+    async fn renew(&self, roster: &Roster) -> Result<Renewal> {
+        let mut renewal = Renewal::new(roster.taken_at());
+        let mut shares: Vec<_> =
+            self.topology.nodes().into_iter().map(|node| (node, Vec::new())).collect();
+        for listed @ (entry, _) in roster.entries() {
+            let node = self.topology.node(&queue::key(self.namespace(), entry.name())).ok();
+            match shares
+                .iter_mut()
+                .find(|(known, _)| node.as_ref().is_some_and(|node| Arc::ptr_eq(node, known)))
+            {
+                Some((_, entries)) => entries.push(listed),
+                None => renewal.unconfirmed.push(entry.id()),
+            }
+        }
+        let results =
+            join_all(shares.iter().map(|(node, entries)| self.renew_on(node, entries))).await;
+        for ((_, entries), result) in shares.iter().zip(&results) {
+            for (index, (entry, _)) in entries.iter().enumerate() {
+                match result.as_ref().ok().and_then(|outcomes| outcomes.get(index)) {
+                    Some(Ok(true)) => {}
+                    Some(Ok(false)) => renewal.gone.push(entry.id()),
+                    _ => renewal.unconfirmed.push(entry.id()),
+                }
+            }
+        }
+        if !renewal.unconfirmed.is_empty() || results.iter().any(Result::is_err) {
+            self.topology.doubt();
+        }
+        // One node that answers keeps the session, and with it the entries on that node.
+        results.into_iter().reduce(Result::or).transpose()?;
+        self.sweep().await;
+        Ok(renewal)
+    }
+
+    async fn read(&self, name: &str) -> Result<Vec<Stored>> {
+        queue::stored(self.run(Op::read(self.namespace(), name)).await?.0)
+    }
+
+    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
+        queue::removed(&self.run(Op::evict(self.namespace(), name, stored)).await?.0)
+    }
+
+    async fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        let nodes = self.topology.nodes();
+        let names = try_join_all(nodes.iter().map(|node| self.names_on(node, prefix))).await;
+        Ok(names.inspect_err(|_| self.topology.doubt())?.concat())
+    }
+
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
