@@ -1,9 +1,9 @@
-use std::{collections::HashMap, pin::pin, sync::Arc};
+use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock};
 
 use crate::{
     DistributedLock, Error, ErrorKind, Guard, Mode, Request, Result, Status,
@@ -38,6 +38,8 @@ struct Table {
     /// The guards really held. Their references are only counted, made and dropped under the mutex.
     held: Mutex<HashMap<Arc<str>, Arc<Guard>>>,
     entered: Notify,
+    /// Read-locked by every attempt that cannot wait, until its grant has been adopted.
+    attempts: RwLock<()>,
 }
 
 impl Owner {
@@ -51,6 +53,21 @@ impl Owner {
         let held = self.table.held.lock();
         let guard = held.get(&request.name).filter(|guard| guard.is_held())?;
         Some(self.share(guard, request))
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Guard> {
+        let waits = request.timeout != Some(Duration::ZERO);
+        let attempt = if waits { None } else { Some(self.table.attempts.read().await) };
+        let error = match self.client.acquire(request.clone()).await {
+            Ok(granted) => return self.adopt(request, granted),
+            Err(error) => error,
+        };
+        drop(attempt);
+        if !waits && error.kind() == ErrorKind::Busy {
+            // What was in the way may have been another attempt of this owner.
+            drop(self.table.attempts.write().await);
+        }
+        self.reenter(request).unwrap_or(Err(error))
     }
 
     /// Makes `granted` the owner's hold, unless another of its tasks was quicker.
@@ -87,7 +104,7 @@ impl DistributedLock for Owner {
     async fn acquire(&self, request: Request) -> Result<Guard> {
         request.validate()?;
         // Tasks of one owner that ask together all queue; the first grant lets the others in.
-        let mut own = pin!(self.client.acquire(request.clone()));
+        let mut own = pin!(self.ask(&request));
         loop {
             let entered = self.table.entered.notified();
             if let Some(result) = self.reenter(&request) {
@@ -96,10 +113,7 @@ impl DistributedLock for Owner {
             tokio::select! {
                 biased;
                 () = entered => {}
-                result = &mut own => return match result {
-                    Ok(granted) => self.adopt(&request, granted),
-                    Err(error) => self.reenter(&request).unwrap_or(Err(error)),
-                },
+                result = &mut own => return result,
             }
         }
     }

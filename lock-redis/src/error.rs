@@ -31,7 +31,14 @@ pub(crate) fn classify_text(text: &str) -> Error {
     ];
     const DENIED: [&str; 5] = ["NOPERM", "NOAUTH", "WRONGPASS", "ACL", "user"];
     let says = |codes: &[&str]| text.split([' ', ':']).any(|word| codes.contains(&word));
-    if says(&["WRONGTYPE"]) {
+    if let Some((_, rest)) = text.split_once("unknown command") {
+        // The server goes on to quote the arguments, and those of HELLO include the password.
+        let command = rest.split([',', ' ']).nth(1).unwrap_or_default();
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("the server lacks the command {command}; Redis 6.2 or later is needed"),
+        )
+    } else if says(&["WRONGTYPE"]) {
         Error::new(
             ErrorKind::Other,
             "one of its helper keys, {namespace:name}:*, has a wrong type; delete that key",

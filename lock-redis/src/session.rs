@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
 use lock_core::{
-    Result,
+    Error, ErrorKind, Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
         support::{Link, Scheme, Target, Timeouts},
     },
 };
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     cluster::Cluster,
@@ -153,7 +153,11 @@ impl RedisSession {
         node: &Node,
         entries: &[&(Entry, Option<Place>)],
     ) -> Result<Vec<Result<bool>>> {
-        let (link, patience) = (node.master.link().await?, self.context.timeouts.patience);
+        let patience = self.context.timeouts.patience;
+        // A node's first dial may take longer, and the other nodes' entries cannot wait for it.
+        let link = timeout(patience, node.master.link()).await;
+        let link =
+            link.map_err(|_| Error::new(ErrorKind::Unavailable, "a node does not answer"))??;
         let mut outcomes = Vec::with_capacity(entries.len());
         for entries in entries.chunks(OPS_PER_CALL) {
             let granted: Vec<bool> = entries.iter().map(|(entry, _)| entry.is_granted()).collect();
@@ -199,7 +203,7 @@ impl RedisSession {
         };
         let leaves =
             join_all(entries.iter().map(|(entry, _)| self.run(self.op("leave", entry, ""))));
-        let _ = tokio::time::timeout(self.context.timeouts.patience / 4, leaves).await;
+        let _ = timeout(self.context.timeouts.patience / 4, leaves).await;
     }
 
     async fn names_on(&self, node: &Node, prefix: &str) -> Result<Vec<String>> {
@@ -255,7 +259,7 @@ impl Session for RedisSession {
 
     async fn warnings(&self) -> Vec<String> {
         let (nodes, patience) = (self.topology.nodes(), self.context.timeouts.patience);
-        let asked = nodes.iter().map(|node| tokio::time::timeout(patience, self.warnings_of(node)));
+        let asked = nodes.iter().map(|node| timeout(patience, self.warnings_of(node)));
         let mut warnings: Vec<_> =
             join_all(asked).await.into_iter().flatten().flatten().flatten().collect();
         warnings.sort();

@@ -27,7 +27,9 @@ use zookeeper_client::{
 use crate::error::classify;
 
 pub(crate) struct Connection {
-    client: Mutex<Option<Client>>,
+    /// Dropping the last client closes the session, so the running task shares this one: only
+    /// [`Self::close`] may do that, never a dial that fails or is cancelled.
+    client: Arc<Mutex<Option<Client>>>,
     heartbeats: Mutex<Heartbeats>,
     /// Kept until the last watcher has gone: the crate's watchers panic if they outlive the task.
     _task: Arc<CapturedTask>,
@@ -59,11 +61,19 @@ impl Connection {
             Err(ZkError::NoHosts | ZkError::Timeout) => return Err(diagnose(target, &host).await),
             Err(error) => return Err(classify(error)),
         };
-        tokio::spawn(run(task.clone(), client.state_watcher(), client.session_timeout(), severed));
+        let shared = Arc::new(Mutex::new(Some(client.clone())));
+        let (running, keep) = (
+            run(task.clone(), client.state_watcher(), client.session_timeout(), severed),
+            shared.clone(),
+        );
+        tokio::spawn(async move {
+            running.await;
+            drop(keep);
+        });
         // After a write this server is known to be in a quorum, and to show all earlier writes.
         write_barrier(&client).await.map_err(classify)?;
         let heartbeats = Mutex::new(Heartbeats { proven: dialled, unproven: VecDeque::new() });
-        Ok(Self { client: Mutex::new(Some(client)), heartbeats, _task: task })
+        Ok(Self { client: shared, heartbeats, _task: task })
     }
 
     pub(crate) fn client(&self) -> Result<Client> {

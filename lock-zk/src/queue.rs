@@ -5,7 +5,7 @@ use lock_core::{
     Mode,
     driver::{Entry, EntryId, Place, Standing, Stored, Wake, rule, support::label},
 };
-use zookeeper_client::{Acls, Client, CreateMode, Error, MultiReadResult};
+use zookeeper_client::{Acls, Client, CreateMode, Error, MultiReadResult, OneshotWatcher};
 
 /// Numbers stop rising at 2^31. Refusing them well before lets the queue drain and start again.
 const LAST_NUMBER: u64 = (1 << 31) - (1 << 20);
@@ -196,12 +196,10 @@ impl Tree {
             let container = self.container(entry.name());
             let paths: Vec<_> =
                 queue[blockers].iter().map(|child| format!("{container}/{}", child.node)).collect();
-            let watched =
-                try_join_all(paths.iter().map(|path| zk.check_and_watch_stat(path))).await?;
-            // A watch on a node that is already gone would never fire.
-            if watched.iter().all(|(stat, _)| stat.is_some()) {
+            let watches = try_join_all(paths.iter().map(|path| watch_deletion(zk, path))).await?;
+            if let Some(watches) = watches.into_iter().collect::<Option<Vec<_>>>() {
                 let changes =
-                    select_all(watched.into_iter().map(|(_, watch)| Box::pin(watch.changed())));
+                    select_all(watches.into_iter().map(|watch| Box::pin(watch.changed())));
                 return Ok(Standing::Blocked(Box::pin(async {
                     tokio::select! {
                         _ = changes => Wake::Check,
@@ -292,6 +290,19 @@ impl Tree {
             }
         }
         Ok(names)
+    }
+}
+
+/// `None` if the node is already gone, since that watch would never fire.
+async fn watch_deletion(zk: &Client, path: &str) -> Result<Option<OneshotWatcher>> {
+    // Unlike other watches, one on the children stays quiet when the node's record is amended.
+    match zk.list_and_watch_children(path).await {
+        Ok((_, watch)) => Ok(Some(watch)),
+        Err(Error::NoNode) => Ok(None),
+        Err(Error::NoAuth) => {
+            zk.check_and_watch_stat(path).await.map(|(stat, watch)| stat.map(|_| watch))
+        }
+        Err(error) => Err(error),
     }
 }
 

@@ -96,8 +96,8 @@ impl Courier {
                 (_, Some(place), Known::Nothing) => {
                     self.call(live, live.session.check(entry, place)).await.map(Some)
                 }
-                (Chore::Amend(amendment), Some(place), _) => {
-                    self.amend(live, entry, place, amendment).await
+                (Chore::Amend(amendment), Some(place), known) => {
+                    self.amend(live, entry, place, amendment, known).await
                 }
                 (Chore::Rest, _, known) => Ok(self.rest(known).await),
             };
@@ -131,13 +131,22 @@ impl Courier {
         entry: &Entry,
         place: Place,
         amendment: Amendment,
+        known: &mut Known,
     ) -> Result<Option<Standing>> {
         let record = self.record(amendment.progress);
-        if !self.call(live, live.session.amend(entry, place, &record)).await? {
-            return Ok(Some(Standing::Gone));
+        let standing = match self.call(live, live.session.amend(entry, place, &record)).await {
+            // A full server takes no writes, but can still show that the entry exists.
+            Err(error) if error.kind() == ErrorKind::Overloaded => {
+                *known = Known::Nothing;
+                Some(self.call(live, live.session.check(entry, place)).await?)
+            }
+            amended => (!amended?).then_some(Standing::Gone),
+        };
+        if matches!(standing, Some(Standing::Gone)) {
+            return Ok(standing);
         }
         self.line(|line| line.amended(self.order.slot, amendment));
-        Ok(None)
+        Ok(standing)
     }
 
     /// Waits for news from the line or the server.
@@ -162,6 +171,7 @@ impl Courier {
                 *known = Known::Blocked(woken);
                 self.line(|line| line.blocked(slot));
             }
+            Some(Standing::Granted) if entry.is_granted() => *known = Known::Granted,
             Some(Standing::Granted) => {
                 let token = entry.place().and_then(|place| Token::first_of(place.sequence));
                 let token = token.ok_or_else(|| {

@@ -136,11 +136,12 @@ impl Slot {
 
     pub(super) fn chore(&self) -> Chore {
         let (progress, departures) = (self.progress(), self.departures.len());
+        let amend = Chore::Amend(Amendment { progress, departures });
         match self.phase {
             Phase::Leaving => Chore::Leave,
-            _ if progress != self.written || departures > 0 => {
-                Chore::Amend(Amendment { progress, departures })
-            }
+            // The next member waits for fresh word from the server.
+            Phase::Granted(_) if self.holder.is_none() => amend,
+            _ if progress != self.written || departures > 0 => amend,
             _ => Chore::Rest,
         }
     }

@@ -167,8 +167,13 @@ impl<T> Redial<T> {
         }
         let again = self.current.lock().is_some();
         let Timeouts { ttl, patience, request } = self.timeouts();
-        let shares = u32::try_from(hosts.list.len()).unwrap_or(u32::MAX).max(1);
-        match hosts.dial(if again { patience } else { request / shares }, dial).await {
+        let limit = match u32::try_from(hosts.list.len()).unwrap_or(u32::MAX) {
+            _ if again => patience,
+            0 | 1 => request,
+            // A session's TTL runs from before the dial, so silent hosts must not use it all up.
+            count => (request / count).min(patience.max(ttl / 2 / count)),
+        };
+        match hosts.dial(limit, dial).await {
             Ok(link) => {
                 *failure = None;
                 if again {

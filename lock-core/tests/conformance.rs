@@ -1,0 +1,3 @@
+//! The conformance suite, in memory.
+
+lock_testkit::conformance!(in_process lock_core::MemoryLock, lock_testkit::Site::at("memory://"));

@@ -1,0 +1,5 @@
+//! The conformance suite, on a real server.
+
+use lock_testkit::{Backend, Site};
+
+lock_testkit::conformance!(lock_etcd::EtcdLock, Site::shared(Backend::Etcd));

@@ -1,0 +1,11 @@
+//! The conformance suite, on a real server.
+
+use lock_testkit::{Backend, Site};
+
+lock_testkit::conformance!(lock_redis::RedisLock, Site::shared(Backend::Redis));
+
+mod cluster {
+    use super::{Backend, Site};
+
+    lock_testkit::conformance!(lock_redis::RedisLock, Site::shared(Backend::RedisCluster));
+}

@@ -1,0 +1,43 @@
+use std::{fs, path::PathBuf};
+
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use tempfile::TempDir;
+
+/// A new authority, and a server and a client certificate from it, for 127.0.0.1 only.
+#[derive(Debug)]
+pub struct Certificates(TempDir);
+
+impl Certificates {
+    /// Writes `ca.crt`, and `.crt`, `.key` and `.pem` (both in one) for `server` and `client`.
+    pub fn generate() -> Self {
+        let certificates = Self(TempDir::new().unwrap());
+        let write = |name: &str, pem: &str| fs::write(certificates.file(name), pem).unwrap();
+        let params = |name: &str| {
+            let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+            params.distinguished_name.push(DnType::CommonName, name);
+            (params, KeyPair::generate().unwrap())
+        };
+        let (mut authority, key) = params("lock-testkit");
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        write("ca.crt", &authority.self_signed(&key).unwrap().pem());
+        let issuer = Issuer::new(authority, key);
+        for name in ["server", "client"] {
+            let (params, key) = params(name);
+            let (certificate, key) =
+                (params.signed_by(&key, &issuer).unwrap().pem(), key.serialize_pem());
+            write(&format!("{name}.crt"), &certificate);
+            write(&format!("{name}.key"), &key);
+            write(&format!("{name}.pem"), &(key + &certificate));
+        }
+        certificates
+    }
+
+    /// The path of one of the files.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn path(&self, name: &str) -> String {
+        self.file(name).display().to_string()
+    }
+}

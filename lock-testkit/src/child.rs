@@ -1,0 +1,63 @@
+//! A client in a process of its own, to be stopped, killed or raced. It is the test program itself,
+//! told what to do line by line, and it ends when its input does.
+
+use std::{env, fs, io, process::Command};
+
+use lock_core::{DistributedLock, DistributedLockExt, Guard, LockAdmin, Result};
+use tokio::runtime::Runtime;
+
+use crate::{Kit, Process};
+
+const URL: &str = "LOCK_TEST_CHILD_URL";
+
+impl Kit {
+    /// `wrapper` is a command that runs the child, or empty.
+    pub(crate) fn child(&self, settings: &str, wrapper: &[&str]) -> Process {
+        let program = env::current_exe().unwrap().into_os_string();
+        let mut words = wrapper.iter().map(Into::into).chain([program]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args(["--exact", &self.child_test, "--ignored", "--nocapture"]);
+        let child = Process::converse(command.env(URL, self.url(settings)));
+        child.expect("connected");
+        child
+    }
+}
+
+/// The child's side. Without the parent's environment there is nobody to serve.
+pub fn serve<L: LockAdmin, F: Future<Output = Result<L>>>(connect: impl FnOnce(String) -> F) {
+    let Ok(url) = env::var(URL) else { return };
+    Runtime::new().unwrap().block_on(async {
+        let client = connect(url).await.unwrap();
+        println!("connected");
+        let mut guards = Vec::new();
+        for line in io::stdin().lines() {
+            obey(&client, &mut guards, &line.unwrap()).await.unwrap();
+        }
+    });
+}
+
+async fn obey(client: &dyn DistributedLock, guards: &mut Vec<Guard>, line: &str) -> Result<()> {
+    let guard = match line.split_once(' ').unwrap_or((line, "")) {
+        ("lock", name) => client.lock(name).await?,
+        ("share", name) => client.lock_shared(name).await?,
+        ("permit", name) => client.permit(name, 2).await?,
+        ("report", _) => {
+            println!("held {}", guards.iter().all(Guard::is_held));
+            return Ok(());
+        }
+        ("count", file) => {
+            for _ in 0..50 {
+                let guard = client.lock("counter").await?;
+                let count: u32 = fs::read_to_string(file).unwrap().parse().unwrap();
+                fs::write(file, (count + 1).to_string()).unwrap();
+                guard.release().await?;
+            }
+            println!("counted");
+            return Ok(());
+        }
+        _ => panic!("unknown order {line:?}"),
+    };
+    println!("granted {}", guard.token());
+    guards.push(guard);
+    Ok(())
+}

@@ -1,0 +1,88 @@
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request, Token};
+use tokio::time::sleep;
+
+use super::started;
+use crate::{
+    Kit,
+    kit::{granted, queued, shows, soon},
+};
+
+pub async fn inspect_and_list_show_who_holds(kit: &Kit) {
+    let (client, operator) = (kit.client("").await, kit.client("").await);
+    let note = format!("{:x<4093}", "two\nlines \0 ]]\"é ");
+    let mode = Mode::Permit { limit: 2 };
+    let first =
+        client.acquire(Request::new("jobs/a").with_mode(mode).with_metadata(&note)).await.unwrap();
+    let second = client.lock_shared("jobs/a").await.unwrap();
+    let _waiter = queued(&client, Request::new("jobs/a")).await;
+    let _other = client.lock("other").await.unwrap();
+
+    let status = operator.inspect("jobs/a").await.unwrap();
+    let seen: Vec<_> =
+        status.holders().iter().map(|h| (h.mode(), h.token(), h.metadata())).collect();
+    assert_eq!(
+        seen,
+        [(mode, Some(first.token()), Some(&*note)), (Mode::Shared, Some(second.token()), None)]
+    );
+    assert!(status.holders()[0].client().unwrap().ends_with(&format!(":{}", std::process::id())));
+    assert_eq!(status.waiting(), 1);
+    assert_eq!(operator.list("").await.unwrap(), ["jobs/a", "other"]);
+    assert_eq!(operator.list("jobs/").await.unwrap(), ["jobs/a"]);
+    assert_eq!(operator.inspect("unused").await.unwrap().holders(), []);
+}
+
+pub async fn force_release_needs_the_holders_token(kit: &Kit) {
+    let (client, operator) = (kit.client("ttl=4s").await, kit.client("").await);
+    for mode in [Mode::Exclusive, Mode::Shared] {
+        let holder = client.acquire(Request::new("a").with_mode(mode)).await.unwrap();
+        let next = queued(&operator, Request::new("a")).await;
+        for wrong in [-1, 1, 256] {
+            let wrong: Token = (i64::from(holder.token()) + wrong).to_string().parse().unwrap();
+            assert!(!operator.force_release("a", wrong).await.unwrap());
+        }
+        assert!(operator.force_release("a", holder.token()).await.unwrap());
+        let next = granted(next).await;
+        assert!(!operator.force_release("a", holder.token()).await.unwrap());
+        if mode == Mode::Exclusive {
+            assert_eq!(soon(holder.lost()).await, Loss::Revoked);
+        }
+        assert_eq!(holder.release().await.unwrap_err().kind(), ErrorKind::Lost);
+        next.release().await.unwrap();
+    }
+}
+
+pub async fn force_release_spares_the_next_fair_holder_of_the_same_client(kit: &Kit) {
+    let (client, operator) = (kit.client("").await, kit.client("").await);
+    let mut holder = client.lock("a").await.unwrap();
+    for waiter in [(); 6].map(|()| started(&client, Request::new("a"))) {
+        let old = holder.token();
+        holder.release().await.unwrap();
+        holder = soon(waiter).await.unwrap();
+        assert!(!operator.force_release("a", old).await.unwrap());
+        assert_eq!(operator.inspect("a").await.unwrap().holders()[0].token(), Some(holder.token()));
+    }
+    assert!(operator.force_release("a", holder.token()).await.unwrap());
+}
+
+pub async fn evicted_holder_hands_nothing_on(kit: &Kit) {
+    let (client, operator) = (kit.client("").await, kit.client("").await);
+    for fairness in [lock_core::Fairness::Fair, lock_core::Fairness::Unfair] {
+        let blocker = operator.lock("a").await.unwrap();
+        let [first, hung, mut next] =
+            [(); 3].map(|()| started(&client, Request::new("a").with_fairness(fairness)));
+        drop(blocker);
+        drop(soon(first).await.unwrap());
+        let hung = soon(hung).await.unwrap();
+        assert!(operator.force_release("a", hung.token()).await.unwrap());
+        let successor = operator.lock("a").await.unwrap();
+        sleep(Duration::from_millis(20)).await;
+        assert_eq!(hung.release().await.unwrap_err().kind(), ErrorKind::Lost);
+        shows(&operator, "a", Some(1), 1).await;
+        assert!((&mut next).now_or_never().is_none());
+        successor.release().await.unwrap();
+        soon(next).await.unwrap().release().await.unwrap();
+    }
+}

@@ -1,0 +1,153 @@
+use std::{
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Mode, Request};
+use tokio::{task::JoinSet, time::sleep};
+
+use crate::{
+    Client, Kit,
+    kit::{empties, granted, queued},
+};
+
+/// Each task adds to a counter with a yield between reading and writing, and checks the token.
+async fn count(clients: &[Client], tasks: u64, rounds: u64) {
+    let shared = Arc::new((AtomicU64::new(0), AtomicU64::new(0)));
+    let mut counting = JoinSet::new();
+    for client in clients.iter().cycle().take(tasks as usize) {
+        let (client, shared) = (client.clone(), shared.clone());
+        counting.spawn(async move {
+            let (counter, last_token) = &*shared;
+            for _ in 0..rounds {
+                let add = |token: lock_core::Token| async move {
+                    assert!(last_token.swap(token.into(), SeqCst) < token.into());
+                    let count = counter.load(SeqCst);
+                    tokio::task::yield_now().await;
+                    counter.store(count + 1, SeqCst);
+                };
+                client.with_lock("counter", add).await.unwrap();
+            }
+        });
+    }
+    counting.join_all().await;
+    assert_eq!(shared.0.load(SeqCst), tasks * rounds);
+    empties(&clients[0]).await;
+}
+
+pub async fn tasks_on_one_client_exclude_each_other(kit: &Kit) {
+    count(&[kit.client("").await], 101, 3).await;
+}
+
+pub async fn clients_of_both_fairnesses_exclude_each_other_with_rising_tokens(kit: &Kit) {
+    let mut clients = Vec::new();
+    for fairness in ["fair", "unfair", "fair", "unfair"] {
+        clients.push(kit.client(&format!("fairness={fairness}")).await);
+    }
+    count(&clients, 32, 40).await;
+}
+
+pub async fn four_thousand_tasks_share_one_client(kit: &Kit) {
+    count(&[kit.client("").await], 4000, 1).await;
+    count(&[kit.client("fairness=unfair").await], 4000, 1).await;
+}
+
+pub async fn tokens_rise_from_one_client_to_the_next(kit: &Kit) {
+    let mut last = None;
+    for mode in
+        [Mode::Exclusive, Mode::Shared, Mode::Exclusive, Mode::Permit { limit: 2 }, Mode::Exclusive]
+    {
+        let client = kit.client("").await;
+        let guard = client.acquire(Request::new("a").with_mode(mode)).await.unwrap();
+        assert!(last.replace(guard.token()) < Some(guard.token()));
+        guard.release().await.unwrap();
+        client.close().await.unwrap();
+    }
+}
+
+pub async fn holder_and_waiter_outlive_several_ttls(kit: &Kit) {
+    let (one, other) = (kit.client("ttl=2s").await, kit.client("ttl=2s").await);
+    let (guard, reader) = (one.lock("a").await.unwrap(), one.lock_shared("b").await.unwrap());
+    let first = queued(&other, Request::new("a")).await;
+    assert!(guard.valid_for() < Duration::from_secs(4));
+    guard.while_held(sleep(Duration::from_millis(4500))).await.unwrap();
+    let second = queued(&one, Request::new("a")).await;
+    assert!(other.try_lock("b").await.unwrap().is_none());
+    reader.release().await.unwrap();
+    guard.release().await.unwrap();
+    let first = granted(first).await;
+    assert!(!second.is_finished());
+    first.release().await.unwrap();
+    granted(second).await.release().await.unwrap();
+}
+
+pub async fn distinct_names_never_interfere(kit: &Kit) {
+    let (long, wide) = ("x".repeat(512), "é".repeat(256));
+    let mut names = vec![
+        "a",
+        "a/b",
+        "A",
+        "a%2Fb",
+        ".",
+        "..",
+        "/",
+        "{a}",
+        "}",
+        "a}b",
+        "a:queue",
+        "🔒",
+        " ",
+        "a\n",
+        "\0",
+        "*",
+        "a-lock-0000000001",
+        "');os.exit()--",
+        &long,
+        &wide,
+    ];
+    let (one, other) = (kit.client("").await, kit.client("").await);
+    let mut guards = Vec::new();
+    for name in &names {
+        guards
+            .push(one.try_lock(name).await.unwrap().unwrap_or_else(|| panic!("{name:?} is taken")));
+        assert!(other.try_lock(name).await.unwrap().is_none(), "{name:?}");
+    }
+    names.sort_unstable();
+    assert_eq!(other.list("").await.unwrap(), names);
+    assert_eq!(other.list(".").await.unwrap(), [".", ".."]);
+    assert_eq!(other.list("*").await.unwrap(), ["*"]);
+}
+
+pub async fn bad_requests_are_refused_with_the_cause(kit: &Kit) {
+    let client = kit.client("").await;
+    for (request, cause) in [
+        (Request::new(""), "empty"),
+        (Request::new("é".repeat(257)), "514 bytes"),
+        (Request::new("a").with_mode(Mode::Permit { limit: 0 }), "limit of 0"),
+        (Request::new("a").with_metadata("x".repeat(4097)), "4097 bytes"),
+        (Request::new("a").with_max_hold(Duration::ZERO), "max_hold"),
+    ] {
+        let error = client.acquire(request).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    assert_eq!(client.inspect("").await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(client.lock_all(&["a", ""]).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    let extreme = Request::new("a").with_timeout(Duration::MAX).with_max_hold(Duration::MAX);
+    let guard = client.acquire(extreme.with_mode(Mode::Permit { limit: u32::MAX })).await.unwrap();
+    guard.release().await.unwrap();
+}
+
+pub async fn processes_lose_no_update(kit: &Kit) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "0").unwrap();
+    let children =
+        ["", "", "fairness=unfair", "fairness=unfair"].map(|settings| kit.child(settings, &[]));
+    children.iter().for_each(|child| child.say(&format!("count {}", file.path().display())));
+    children.iter().for_each(|child| drop(child.expect("counted")));
+    assert_eq!(fs::read_to_string(&file).unwrap(), "200");
+}

@@ -1,0 +1,5 @@
+//! The conformance suite, on a real server.
+
+use lock_testkit::{Backend, Site};
+
+lock_testkit::conformance!(lock_zk::ZkLock, Site::shared(Backend::ZooKeeper));
