@@ -99,6 +99,7 @@ impl Lease {
             let loss = match deadline {
                 None => change.await,
                 Some(deadline) => tokio::select! {
+                    biased;
                     loss = change => loss,
                     () = sleep_until(deadline) => self.loss(),
                 },

@@ -65,7 +65,7 @@ impl Default for MemoryLock {
 #[derive(Clone, Default)]
 pub(crate) struct MemoryDriver {
     store: Arc<Mutex<Store>>,
-    pub(crate) settings: Settings,
+    settings: Settings,
 }
 
 #[derive(Default)]

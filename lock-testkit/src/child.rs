@@ -33,6 +33,8 @@ pub fn serve<L: LockAdmin, F: Future<Output = Result<L>>>(connect: impl FnOnce(S
         for line in io::stdin().lines() {
             obey(&client, &mut guards, &line.unwrap()).await.unwrap();
         }
+        // As if it had been killed: nothing is released.
+        std::process::exit(0);
     });
 }
 

@@ -1,25 +1,18 @@
-//! What a test is given: somewhere to lock, a way to connect, and ways to wait.
+//! What a test is given: somewhere to lock, and a way to connect.
 
 use std::{
     collections::HashMap,
     env,
     sync::{Arc, LazyLock, Weak},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use lock_core::{DistributedLock, Guard, LockAdmin, Request, Result};
+use lock_core::{LockAdmin, Result};
 use parking_lot::Mutex;
-use tokio::{
-    runtime::Runtime,
-    task::JoinHandle,
-    time::{sleep, timeout},
-};
+use tokio::{runtime::Runtime, time::timeout};
 
 use crate::{Backend, Proxy, Servers};
-
-/// Only a test that is failing waits this long.
-const DEADLINE: Duration = Duration::from_secs(40);
 
 /// A client of the driver under test.
 pub type Client = Arc<dyn LockAdmin>;
@@ -151,48 +144,4 @@ impl Kit {
         let [proxy] = <[Proxy; 1]>::try_from(proxies).expect("this test needs a URL with one host");
         (Self { site, ..self.clone() }, proxy)
     }
-}
-
-/// Awaits what should happen without anyone's help.
-pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
-    timeout(DEADLINE, future).await.expect("what the test waits for does not happen")
-}
-
-/// Waits until `condition` holds.
-pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let start = Instant::now();
-    while !condition().await {
-        assert!(start.elapsed() < DEADLINE, "it never happened that {what}");
-        sleep(Duration::from_millis(2).max(start.elapsed() / 50)).await;
-    }
-}
-
-/// Makes `request` in a task, and waits until the server has it as one more waiter.
-pub async fn queued(client: &Client, request: Request) -> JoinHandle<Result<Guard>> {
-    let name = request.name().to_owned();
-    let before = client.inspect(&name).await.unwrap().waiting();
-    let asking = client.clone();
-    let task = tokio::spawn(async move { asking.acquire(request).await });
-    shows(client, &name, None, before + 1).await;
-    task
-}
-
-/// Waits until the server shows this many holders, if given, and waiters.
-pub(crate) async fn shows(client: &Client, name: &str, holders: Option<usize>, waiting: usize) {
-    eventually(&format!("{name:?} has {holders:?} holders and {waiting} waiters"), async || {
-        let status = client.inspect(name).await.unwrap();
-        status.waiting() == waiting
-            && holders.is_none_or(|holders| status.holders().len() == holders)
-    })
-    .await;
-}
-
-/// Waits until the namespace has no entries.
-pub(crate) async fn empties(client: &Client) {
-    eventually("no entry is left", async || client.list("").await.unwrap().is_empty()).await;
-}
-
-/// The guard that a task from [`queued`] gets.
-pub(crate) async fn granted(task: JoinHandle<Result<Guard>>) -> Guard {
-    soon(task).await.unwrap().unwrap()
 }

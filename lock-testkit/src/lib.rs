@@ -17,15 +17,18 @@ mod port;
 mod process;
 mod proxy;
 mod servers;
+mod wait;
 
 pub use certificates::Certificates;
 #[doc(hidden)]
 pub use child::serve as serve_as_child;
-pub use kit::{Client, Kit, Site, eventually, queued, soon};
+pub use kit::{Client, Kit, Site};
+pub use nix::sys::signal::Signal;
 pub use port::Port;
 pub use process::{Process, output_of};
 pub use proxy::Proxy;
 pub use servers::{Backend, Servers, Setup};
+pub use wait::{eventually, granted, is_renewed, queued, shows, soon, started};
 
 /// Expands to the conformance suite, for a type with an `async fn connect(url: &str)`.
 ///

@@ -60,6 +60,12 @@ impl Process {
         }
     }
 
+    /// Whether it says nothing for a third of a second.
+    pub fn stays_silent(&self) -> bool {
+        self.lines.lock().recv_timeout(Duration::from_millis(333))
+            == Err(mpsc::RecvTimeoutError::Timeout)
+    }
+
     /// Sends it a signal.
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id().cast_signed()), signal)

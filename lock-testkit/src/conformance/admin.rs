@@ -4,10 +4,9 @@ use futures_util::FutureExt;
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request, Token};
 use tokio::time::sleep;
 
-use super::started;
 use crate::{
     Kit,
-    kit::{granted, queued, shows, soon},
+    wait::{granted, queued, shows, soon, started},
 };
 
 pub async fn inspect_and_list_show_who_holds(kit: &Kit) {

@@ -7,10 +7,9 @@ use futures_util::{FutureExt, future::join_all};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Fairness, Loss, Mode, Request};
 use tokio::runtime::Builder;
 
-use super::started;
 use crate::{
     Kit,
-    kit::{empties, granted, queued, shows, soon},
+    wait::{empties, granted, queued, shows, soon, started},
 };
 
 fn each_kind(name: &str) -> [Request; 4] {

@@ -12,7 +12,7 @@ use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
     Client, Kit,
-    kit::{empties, granted, queued},
+    wait::{empties, granted, queued},
 };
 
 /// Each task adds to a counter with a yield between reading and writing, and checks the token.

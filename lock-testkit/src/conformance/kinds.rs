@@ -10,7 +10,7 @@ use lock_core::{
 
 use crate::{
     Client, Kit,
-    kit::{empties, granted, queued, shows, soon},
+    wait::{empties, granted, queued, shows, soon},
 };
 
 pub async fn readers_hold_together_and_queue_behind_a_writer(kit: &Kit) {

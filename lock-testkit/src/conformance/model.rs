@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{FutureExt, future::BoxFuture};
 use lock_core::{DistributedLock, Fairness, Guard, Mode, Request, Result};
 
-use super::started;
-use crate::{Client, kit::eventually};
+use crate::{
+    Client,
+    wait::{eventually, started},
+};
 
 const MODES: [Mode; 5] = [
     Mode::Shared,

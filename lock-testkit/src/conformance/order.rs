@@ -10,10 +10,10 @@ use futures_util::FutureExt;
 use lock_core::{DistributedLockExt, Request};
 use tokio::task::JoinSet;
 
-use super::{model, started};
+use super::model;
 use crate::{
     Kit,
-    kit::{granted, queued, shows, soon},
+    wait::{granted, queued, shows, soon, started},
 };
 
 pub async fn fair_waiters_are_granted_in_order_and_woken_once(kit: &Kit) {

@@ -2,8 +2,10 @@ use std::time::Duration;
 
 use lock_core::{DistributedLockExt, ErrorKind};
 
-use super::is_renewed;
-use crate::{Kit, Servers, kit::soon};
+use crate::{
+    Kit, Servers,
+    wait::{is_renewed, soon},
+};
 
 const TTL: Duration = Duration::from_secs(12);
 

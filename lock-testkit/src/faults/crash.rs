@@ -7,7 +7,7 @@ use tokio::time::sleep;
 use super::{SHORT, TTL};
 use crate::{
     Kit,
-    kit::{granted, queued, shows, soon},
+    wait::{granted, queued, shows, soon},
 };
 
 pub async fn stopped_holder_knows_at_once_when_continued(kit: &Kit) {

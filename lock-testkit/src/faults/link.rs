@@ -4,10 +4,10 @@ use futures_util::FutureExt;
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Fairness, Loss, Request};
 use tokio::time::sleep;
 
-use super::{SHORT, TTL, is_renewed};
+use super::{SHORT, TTL};
 use crate::{
     Kit, Proxy,
-    kit::{empties, eventually, granted, queued, shows, soon},
+    wait::{empties, eventually, granted, is_renewed, queued, shows, soon},
 };
 
 const OUTAGES: [fn(&Proxy); 3] = [Proxy::cut, Proxy::freeze, Proxy::drop_replies];

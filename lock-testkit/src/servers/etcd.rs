@@ -51,7 +51,7 @@ impl Recipe for Etcd {
             "--logger",
             "zap",
             "--log-level",
-            "error",
+            "warn",
         ]);
         etcd.args(["--listen-client-urls", &clients, "--advertise-client-urls", &clients]);
         etcd.args([

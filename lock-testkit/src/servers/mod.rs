@@ -283,6 +283,12 @@ impl Servers {
         self.members.iter().filter_map(|member| self.recipe().requests(member)).sum()
     }
 
+    /// How often Redis has run these commands, for clients or for scripts. Zero on other servers.
+    pub fn redis_calls(&self, commands: &[&str]) -> u64 {
+        let members = self.members.iter().filter(|_| self.backend().scheme().starts_with("redis"));
+        members.filter_map(|member| redis::calls(member, commands)).sum()
+    }
+
     /// How many keys or nodes the first member stores.
     pub fn stored(&self) -> u64 {
         self.recipe().stored(&self.members[0]).expect("the server does not answer")
@@ -303,11 +309,13 @@ impl Servers {
     fn wait_for(&self, member: &Member, what: &str, condition: impl Fn() -> bool) {
         let deadline = Instant::now() + Duration::from_secs(90);
         while !condition() {
-            let ended =
-                member.process.lock().as_mut().is_none_or(|process| process.exit_code().is_some());
-            if ended || Instant::now() > deadline {
+            let exit_code = member.process.lock().as_mut().and_then(Process::exit_code);
+            if exit_code.is_some() || Instant::now() > deadline {
                 let log = fs::read_to_string(member.home.join("log")).unwrap_or_default();
-                panic!("{:?} did not {what}. Its log:\n{log}", self.backend());
+                panic!(
+                    "{:?} did not {what} (exit code {exit_code:?}). Its log:\n{log}",
+                    self.backend()
+                );
             }
             thread::sleep(Duration::from_millis(25));
         }

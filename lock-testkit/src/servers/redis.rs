@@ -18,6 +18,17 @@ fn says(member: &Member, command: &str, words: &str) -> usize {
     ask(member, command).map_or(0, |reply| reply.matches(words).count())
 }
 
+pub(super) fn calls(member: &Member, commands: &[&str]) -> Option<u64> {
+    let stats = ask(member, "INFO commandstats")?;
+    let calls = |command: &&str| {
+        let line = stats
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("cmdstat_{command}:calls=")))?;
+        line.split(',').next()?.parse::<u64>().ok()
+    };
+    Some(commands.iter().filter_map(calls).sum())
+}
+
 impl Recipe for Redis {
     fn command(&self, servers: &Servers, index: usize) -> Command {
         let (setup, member, master) =
@@ -110,14 +121,7 @@ impl Recipe for Redis {
 
     /// The statistics count what scripts call too, so only the commands that locks send are added.
     fn requests(&self, member: &Member) -> Option<u64> {
-        let stats = ask(member, "INFO commandstats")?;
-        let calls = |command: &str| {
-            let line = stats
-                .lines()
-                .find_map(|line| line.strip_prefix(&format!("cmdstat_{command}:calls=")))?;
-            line.split(',').next()?.parse::<u64>().ok()
-        };
-        Some(["eval", "evalsha", "ping"].into_iter().filter_map(calls).sum())
+        calls(member, &["eval", "evalsha", "ping"])
     }
 
     fn stored(&self, member: &Member) -> Option<u64> {

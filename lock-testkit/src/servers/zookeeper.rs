@@ -41,7 +41,8 @@ impl Recipe for ZooKeeper {
 
         let class_path = env::var("LOCK_TEST_ZK_CLASSPATH").unwrap_or_else(|_| {
             assert!(Path::new(JAR).exists(), "ZooKeeper is not installed; {INSTALL}");
-            format!("{JAR}:/usr/share/java/slf4j-simple.jar")
+            // Debian's jar names all that it needs, except a logger and the codec for TLS.
+            format!("{JAR}:/usr/share/java/slf4j-simple.jar:/usr/share/java/netty-codec.jar")
         });
         let mut java = Command::new("java");
         java.args([

@@ -154,6 +154,7 @@ impl Courier {
         let woken =
             async { if let Known::Blocked(woken) = known { woken.await } else { pending().await } };
         let wake = tokio::select! {
+            biased;
             wake = woken => wake,
             () = self.order.signal.notified() => return None,
         };

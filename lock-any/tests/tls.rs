@@ -1,0 +1,68 @@
+//! TLS and mutual TLS on all three servers, in one program.
+
+#![cfg(all(feature = "full", feature = "tls"))]
+
+use std::sync::Arc;
+
+use lock_any::{DistributedLockExt, ErrorKind, connect};
+use lock_testkit::{Backend, Certificates, Setup};
+
+async fn only_the_right_certificates_connect(backend: Backend) {
+    let (ours, theirs) = (Arc::new(Certificates::generate()), Certificates::generate());
+    let ca = |from: &Certificates| format!("ca={}", from.file("ca.crt").display());
+    let identity = |from: &Certificates| {
+        format!(
+            "cert={}&key={}",
+            from.file("client.crt").display(),
+            from.file("client.key").display()
+        )
+    };
+    for mutual in [false, true] {
+        let servers = Setup::new(backend).tls(ours.clone(), mutual).start();
+        let (url, own) = (servers.tls_url(), if mutual { identity(&ours) } else { String::new() });
+        let right = format!("{url}?{}&{own}", ca(&ours));
+        let (one, other) = (connect(&right).await.unwrap(), connect(&right).await.unwrap());
+        let guard = one.lock("a").await.unwrap();
+        let (next, released) = tokio::join!(other.lock("a"), guard.release());
+        released.and(next.unwrap().release().await).unwrap();
+
+        let mut wrong = vec![
+            format!("{url}?{}&{own}", ca(&theirs)),
+            right.replace("127.0.0.1", "localhost"),
+            format!("{url}?"),
+        ];
+        if mutual {
+            wrong.extend([
+                format!("{url}?{}", ca(&ours)),
+                format!("{url}?{}&{}", ca(&ours), identity(&theirs)),
+            ]);
+        }
+        for (index, url) in wrong.into_iter().enumerate() {
+            let error = connect(&format!("{url}&request_timeout=2s")).await.unwrap_err();
+            assert!(index > 1 || error.to_string().contains("certificate"), "{error}");
+        }
+        for file in ["missing.crt", "client.key"] {
+            let error =
+                connect(&format!("{url}?ca={}", ours.file(file).display())).await.unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::InvalidInput && error.to_string().contains(file),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn zookeeper() {
+    only_the_right_certificates_connect(Backend::ZooKeeper).await;
+}
+
+#[tokio::test]
+async fn redis() {
+    only_the_right_certificates_connect(Backend::Redis).await;
+}
+
+#[tokio::test]
+async fn etcd() {
+    only_the_right_certificates_connect(Backend::Etcd).await;
+}

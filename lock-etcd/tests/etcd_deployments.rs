@@ -1,0 +1,182 @@
+//! What is particular to etcd: its layout, its traps, its credentials and its other clients.
+
+use std::{process::Command, time::Duration};
+
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request};
+use lock_etcd::EtcdLock;
+use lock_testkit::{
+    Backend, Kit, Process, Proxy, Setup, Site, granted, is_renewed, queued, shows, soon,
+};
+use tokio::time::sleep;
+
+fn kit(setup: Setup) -> Kit {
+    Kit::new(Site::from(setup.start()), |url| async move { EtcdLock::connect(&url).await })
+}
+
+fn plain() -> Kit {
+    kit(Setup::new(Backend::Etcd))
+}
+
+fn field(fields: &str, name: &str) -> String {
+    let line = fields.lines().find_map(|line| line.strip_prefix(&format!("\"{name}\" : ")));
+    line.unwrap().trim_matches('"').to_owned()
+}
+
+#[test]
+fn layout_version_1_is_pinned() {
+    plain().run(async |kit| {
+        let (servers, client) =
+            (kit.servers(), EtcdLock::connect(&kit.servers().url()).await.unwrap());
+        let request =
+            Request::new("a/b").with_mode(Mode::Permit { limit: 3 }).with_metadata("note");
+        let guard = client.acquire(request).await.unwrap();
+        let fields = servers.cli(0, &["get", "", "--prefix", "--write-out=fields"]);
+        let (key, record) = (field(&fields, "Key"), field(&fields, "Value"));
+        assert_eq!(
+            (&key[..12], &key[28..], &*field(&fields, "Count")),
+            ("locks/a%2Fb/", "-p3", "1")
+        );
+        assert!(
+            record.starts_with("lock-any/1 0 0 ")
+                && record.ends_with(&format!(":{}\\nnote", std::process::id()))
+        );
+        let revision: i64 = field(&fields, "CreateRevision").parse().unwrap();
+        assert!(field(&fields, "Lease") != "0" && i64::from(guard.token()) == revision << 8);
+
+        // An entry as version 1 writes it, with a second turn under way and two more to come.
+        servers.cli(0, &["put", "locks/a%2Fb/00000000000000ab-x", "lock-any/1 1 2 old:7"]);
+        guard.release().await.unwrap();
+        let status = client.inspect("a/b").await.unwrap();
+        let holder = &status.holders()[0];
+        assert_eq!(
+            (holder.token().map(i64::from), holder.client(), status.waiting()),
+            (Some((revision + 1) << 8 | 1), Some("old:7"), 2)
+        );
+    });
+}
+
+#[test]
+fn stray_key_blocks_and_compaction_does_no_harm() {
+    plain().run(async |kit| {
+        let (servers, client) = (kit.servers(), kit.client("").await);
+        let stray = format!("{}/a/00000000000000ab-s/deeper", kit.namespace());
+        servers.cli(0, &["put", &stray, "lock-any/1 garbage"]);
+        servers.cli(0, &["put", &format!("{}/b", kit.namespace()), "no entry"]);
+        let reader = queued(&client, Request::new("a").with_mode(Mode::Shared)).await;
+        assert_eq!(client.inspect("a").await.unwrap().holders()[0].token(), None);
+        assert_eq!(client.list("").await.unwrap(), ["a"]);
+        servers.cli(0, &["compact", "4"]);
+        servers.cli(0, &["del", &stray]);
+        drop(granted(reader).await);
+    });
+}
+
+#[test]
+fn revoked_lease_ends_its_guards_and_its_waiters_queue_again() {
+    plain().run(async |kit| {
+        let client = kit.client("").await;
+        let holder = client.lock("a").await.unwrap();
+        let waiter = queued(&client, Request::new("a")).await;
+        let leases = kit.servers().cli(0, &["lease", "list"]);
+        kit.servers().cli(0, &["lease", "revoke", leases.lines().last().unwrap()]);
+        assert!(matches!(soon(holder.lost()).await, Loss::Expired | Loss::Revoked));
+        assert!(granted(waiter).await.token() > holder.token());
+    });
+}
+
+#[test]
+fn silent_first_host_does_not_use_up_the_session() {
+    plain().run(async |kit| {
+        let address = &kit.servers().addresses()[0];
+        let silent = Proxy::to(address);
+        silent.freeze();
+        for _ in 0..4 {
+            let client =
+                kit.connect(format!("etcd://{},{address}?ttl=2s", silent.address())).await.unwrap();
+            is_renewed(&soon(client.lock("a")).await.unwrap(), Duration::from_secs(2)).await;
+        }
+    });
+}
+
+#[test]
+fn full_server_refuses_new_requests_and_serves_those_that_wait() {
+    kit(Setup::new(Backend::Etcd).config("--quota-backend-bytes=300000")).run(async |kit| {
+        let client = kit.client("").await;
+        let mut holder = client.lock("a").await.unwrap();
+        let waiters = [(); 4].map(|()| lock_testkit::started(&client, Request::new("a")));
+        shows(&client, "a", Some(1), 4).await;
+        let filler = Request::new("filler").with_metadata("x".repeat(4096));
+        lock_testkit::eventually("the server is full", async || {
+            client
+                .acquire(filler.clone())
+                .await
+                .is_err_and(|error| error.kind() == ErrorKind::Overloaded)
+        })
+        .await;
+        for waiter in waiters {
+            sleep(Duration::from_millis(10)).await;
+            holder.release().await.unwrap();
+            holder = soon(waiter).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn holder_and_waiter_go_on_when_the_auth_token_expires() {
+    kit(Setup::new(Backend::Etcd).config("--auth-token-ttl=1").config("--bcrypt-cost=4")).run(
+        async |kit| {
+            for command in [
+                "user add root:root",
+                "user grant-role root root",
+                "user add app:s3cret",
+                "role add locker",
+                "role grant-permission locker --prefix readwrite locks/",
+                "user grant-role app locker",
+                "auth enable",
+            ] {
+                kit.servers().cli(0, &command.split(' ').collect::<Vec<_>>());
+            }
+            // Renewals are three seconds apart, so the token goes unused for longer than it lives.
+            let url = |credentials: &str| {
+                format!("etcd://{credentials}{}?ttl=21s", kit.servers().addresses()[0])
+            };
+            let (one, other) = (
+                kit.connect(url("app:s3cret@")).await.unwrap(),
+                kit.connect(url("app:s3cret@")).await.unwrap(),
+            );
+            let (first, second) = (one.lock("a").await.unwrap(), one.lock("b").await.unwrap());
+            let early = queued(&other, Request::new("a")).await;
+            sleep(Duration::from_millis(2500)).await;
+            is_renewed(&first, Duration::from_secs(21)).await;
+            let late = queued(&other, Request::new("b")).await;
+            for (holder, waiter) in [(first, early), (second, late)] {
+                holder.release().await.unwrap();
+                granted(waiter).await.release().await.unwrap();
+            }
+            for url in [url("app:wr0ng@"), url(""), url("app:s3cret@") + "&namespace=theirs"] {
+                let error = kit.connect(url).await.unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::PermissionDenied, "{error}");
+                let shown = format!("{error} {error:?} {one:?}");
+                assert!(!shown.contains("wr0ng") && !shown.contains("s3cret"));
+            }
+        },
+    );
+}
+
+#[test]
+fn etcdctl_and_we_exclude_each_other() {
+    plain().run(async |kit| {
+        let (client, name) = (kit.client("").await, format!("{}/a", kit.namespace()));
+        let ours = client.lock_shared("a").await.unwrap();
+        let endpoint = format!("--endpoints={}", kit.servers().addresses()[0]);
+        let etcdctl = Process::converse(Command::new("etcdctl").args([&endpoint, "lock", &name]));
+        shows(&client, "a", Some(1), 1).await;
+        assert!(etcdctl.stays_silent());
+        ours.release().await.unwrap();
+        etcdctl.expect(&name);
+        assert!(client.try_lock("a").await.unwrap().is_none());
+        let waiter = queued(&client, Request::new("a")).await;
+        etcdctl.signal(lock_testkit::Signal::SIGINT);
+        drop(granted(waiter).await);
+    });
+}

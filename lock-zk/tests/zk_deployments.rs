@@ -1,0 +1,248 @@
+//! What is particular to ZooKeeper: its layout, its traps, its credentials and its other clients.
+
+use std::{fs, process::Command, time::Duration};
+
+use futures_util::future::join_all;
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, LockAdmin, Mode, Request};
+use lock_testkit::{
+    Backend, Kit, Process, Servers, Setup, Site, eventually, granted, is_renewed, output_of,
+    queued, shows, soon,
+};
+use lock_zk::ZkLock;
+use zookeeper_client::{Acls, Client, CreateMode, Error};
+
+fn kit(setup: Setup) -> Kit {
+    Kit::new(Site::from(setup.start()), |url| async move { ZkLock::connect(&url).await })
+}
+
+fn plain() -> Kit {
+    kit(Setup::new(Backend::ZooKeeper))
+}
+
+async fn raw(servers: &Servers) -> Client {
+    Client::connect(&servers.addresses()[0]).await.unwrap()
+}
+
+fn java(program: &str) -> Command {
+    let mut java = Command::new("java");
+    java.args(["-cp", "/usr/share/java/curator-recipes.jar:/usr/share/java/zookeeper.jar:/usr/share/java/slf4j-nop.jar"]);
+    java.arg(format!("{}/tests/java/{program}.java", env!("CARGO_MANIFEST_DIR")));
+    java
+}
+
+#[test]
+fn layout_version_1_is_pinned() {
+    plain().run(async |kit| {
+        let (zk, client) =
+            (raw(kit.servers()).await, ZkLock::connect(&kit.servers().url()).await.unwrap());
+        let request =
+            Request::new("a/b").with_mode(Mode::Permit { limit: 3 }).with_metadata("note");
+        let guard = client.acquire(request).await.unwrap();
+        let [node] = &zk.list_children("/locks/a%2Fb").await.unwrap()[..] else {
+            panic!("not one node")
+        };
+        assert_eq!(&node[16..], "-p3-lock-0000000000");
+        let (data, stat) = zk.get_data(&format!("/locks/a%2Fb/{node}")).await.unwrap();
+        let record = String::from_utf8(data).unwrap();
+        assert!(
+            record.starts_with("lock-any/1 0 0 ")
+                && record.ends_with(&format!(":{}\nnote", std::process::id()))
+        );
+        assert!(stat.ephemeral_owner != 0 && i64::from(guard.token()) == stat.czxid << 8);
+
+        // An entry as version 1 writes it, with a second turn under way and two more to come.
+        let mode = CreateMode::EphemeralSequential.with_acls(Acls::anyone_all());
+        let (stat, _) = zk
+            .create("/locks/a%2Fb/00000000000000ab-x-lock-", b"lock-any/1 1 2 old:7", &mode)
+            .await
+            .unwrap();
+        guard.release().await.unwrap();
+        let status = client.inspect("a/b").await.unwrap();
+        let holder = &status.holders()[0];
+        assert_eq!(
+            (holder.token().map(i64::from), holder.client(), status.waiting()),
+            (Some(stat.czxid << 8 | 1), Some("old:7"), 2)
+        );
+    });
+}
+
+#[test]
+fn holder_on_a_follower_that_is_cut_off_loses_first() {
+    // The follower goes on answering for ten seconds, far longer than the TTL.
+    let setup = Setup::new(Backend::ZooKeeper).members(3).proxied_follower().config("syncLimit=50");
+    kit(setup).run(async |kit| {
+        let servers = kit.servers();
+        let on = async |member: usize| {
+            kit.connect(format!("zk://{}?ttl=2s", servers.addresses()[member])).await.unwrap()
+        };
+        let (cut_off, other) = (on(0).await, on(2).await);
+        let (holder, bystander) = (cut_off.lock("a").await.unwrap(), raw(servers).await);
+        servers.peer_proxies().iter().for_each(|proxy| proxy.freeze());
+        let next = soon(other.lock("a")).await.unwrap();
+        assert!(!holder.is_held() && next.token() > holder.token());
+        assert_eq!(
+            bystander.list_children("/locks/a").await.unwrap().len(),
+            1,
+            "the follower should still answer"
+        );
+    });
+}
+
+#[test]
+fn reconnect_that_is_cut_short_leaves_the_session_open() {
+    plain().run(async |kit| {
+        let (far, proxy) = kit.proxied();
+        let holder = far.client("ttl=8s").await.lock("a").await.unwrap();
+        is_renewed(&holder, Duration::from_secs(8)).await;
+        // Two round trips resume the session, and the third is past the client's patience.
+        proxy.cut();
+        proxy.heal();
+        proxy.delay(Duration::from_millis(200));
+        let before = proxy.connections();
+        eventually("a reconnect is given up", async || proxy.connections() >= before + 2).await;
+        proxy.heal();
+        is_renewed(&holder, Duration::from_secs(8)).await;
+        holder.release().await.unwrap();
+    });
+}
+
+#[test]
+fn tokens_rise_when_the_container_is_reaped() {
+    plain().run(async |kit| {
+        let (client, empty) = (kit.client("").await, kit.servers().stored());
+        let before = client.lock("a").await.unwrap().token();
+        eventually("the containers are reaped", async || kit.servers().stored() == empty).await;
+        assert!(client.lock("a").await.unwrap().token() > before);
+    });
+}
+
+#[test]
+fn queue_starts_afresh_before_its_numbers_overflow() {
+    for first in [(1 << 31) - (1 << 20) - 3, i32::MAX as i64] {
+        plain().run(async |kit| {
+            let (servers, home) = (kit.servers(), kit.servers().home(0));
+            servers.kill(0);
+            fs::remove_dir_all(home.join("version-2")).unwrap();
+            output_of(java("WornSnapshot").arg(home).arg(first.to_string()));
+            servers.launch(0);
+            servers.wait_until_serving();
+            let clients = join_all([(); 3].map(|()| kit.connect(servers.url()))).await;
+            let tokens = parking_lot::Mutex::new(Vec::new());
+            let take_turns = async |client: lock_testkit::Client| {
+                for _ in 0..5 {
+                    let guard = client.lock("worn").await.unwrap();
+                    tokens.lock().push(guard.token());
+                    assert_eq!(
+                        client.inspect("worn").await.unwrap().holders()[0].token(),
+                        Some(guard.token())
+                    );
+                }
+            };
+            let zk = raw(servers).await;
+            assert!(
+                zk.check_stat("/locks/worn").await.unwrap().is_some_and(|stat| stat.czxid == 2)
+            );
+            soon(join_all(clients.into_iter().map(|client| take_turns(client.unwrap())))).await;
+            assert!(tokens.lock().is_sorted_by(|earlier, later| earlier < later));
+            assert!(zk.check_stat("/locks/worn").await.unwrap().is_none_or(|stat| stat.czxid != 2));
+        });
+    }
+}
+
+#[test]
+fn session_stays_small_enough_for_the_server_to_restart() {
+    plain().run(async |kit| {
+        let client = kit.client("").await;
+        let names: Vec<String> = (0..1000).map(|n| format!("{n}{}", "/".repeat(500))).collect();
+        let (guards, refused): (Vec<_>, Vec<_>) =
+            join_all(names.iter().map(|name| client.lock(name)))
+                .await
+                .into_iter()
+                .partition(Result::is_ok);
+        assert!((550..600).contains(&guards.len()), "{}", guards.len());
+        assert!(
+            refused
+                .iter()
+                .all(|result| result.as_ref().unwrap_err().kind() == ErrorKind::Overloaded)
+        );
+        let mut guards: Vec<_> = guards.into_iter().flatten().collect();
+        guards.pop().unwrap().release().await.unwrap();
+        guards.push(client.lock(&names[999]).await.unwrap());
+        kit.servers().kill(0);
+        kit.servers().launch(0);
+        is_renewed(&guards[0], Duration::from_secs(10)).await;
+    });
+}
+
+#[test]
+fn stray_nodes_block_or_are_ignored() {
+    plain().run(async |kit| {
+        let (zk, client) = (raw(kit.servers()).await, kit.client("").await);
+        let (container, mode) = (
+            format!("/{}/a", kit.namespace()),
+            CreateMode::Persistent.with_acls(Acls::anyone_all()),
+        );
+        zk.mkdir(&format!("{container}/readme"), &mode).await.unwrap();
+        zk.mkdir(&format!("/{}/not%ours/x0000000000", kit.namespace()), &mode).await.unwrap();
+        assert_eq!(client.list("").await.unwrap(), [""; 0]);
+        let stray = format!("{container}/00000000000000ab-p0-lock-0000000000");
+        zk.create(&stray, b"\xff lock-any/1", &mode).await.unwrap();
+        let reader = queued(&client, Request::new("a").with_mode(Mode::Shared)).await;
+        let status = client.inspect("a").await.unwrap();
+        assert_eq!(
+            (status.holders()[0].mode(), status.holders()[0].token()),
+            (Mode::Exclusive, None)
+        );
+        zk.delete(&stray, None).await.unwrap();
+        drop(granted(reader).await);
+    });
+}
+
+#[test]
+fn digest_closes_the_nodes_to_strangers_under_a_chroot() {
+    plain().run(async |kit| {
+        let url = |credentials: &str| {
+            format!("zk://{credentials}{}/apps/shop", kit.servers().addresses()[0])
+        };
+        let client = ZkLock::connect(&url("app:s3%2Fcret@")).await.unwrap();
+        let guard = client.lock("a").await.unwrap();
+        assert!(
+            ZkLock::connect(&url("app:s3%2Fcret@"))
+                .await
+                .unwrap()
+                .try_lock("a")
+                .await
+                .unwrap()
+                .is_none()
+        );
+        let stranger = raw(kit.servers()).await;
+        assert_eq!(stranger.list_children("/apps/shop/locks/a").await.unwrap_err(), Error::NoAuth);
+        guard.release().await.unwrap();
+        assert!(!format!("{client:?}").contains("s3"));
+        client.close().await.unwrap();
+        for credentials in ["app:wr0ng@", ""] {
+            let error = ZkLock::connect(&url(credentials)).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+            assert!(!format!("{error} {error:?}").contains("wr0ng"));
+        }
+    });
+}
+
+#[test]
+fn curator_and_we_exclude_each_other() {
+    plain().run(async |kit| {
+        let (client, path) = (kit.client("").await, format!("/{}/a", kit.namespace()));
+        let curator =
+            Process::converse(java("CuratorLock").args([&kit.servers().addresses()[0], &path]));
+        let ours = client.lock_shared("a").await.unwrap();
+        curator.say("acquire");
+        shows(&client, "a", Some(1), 1).await;
+        assert!(curator.stays_silent());
+        ours.release().await.unwrap();
+        curator.expect("granted");
+        assert!(client.try_lock("a").await.unwrap().is_none());
+        let waiter = queued(&client, Request::new("a")).await;
+        curator.say("release");
+        drop(granted(waiter).await);
+    });
+}
