@@ -33,3 +33,11 @@ pub use lock_etcd::EtcdLock;
 pub use lock_redis::RedisLock;
 #[cfg(feature = "zk")]
 pub use lock_zk::ZkLock;
+
+/// Compiles and runs the manual's snippets.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/configuration.md")]
+#[doc = include_str!("../../docs/lock-kinds.md")]
+#[doc = include_str!("../../docs/writing-a-driver.md")]
+struct Manual;

@@ -13,29 +13,57 @@
 local GONE, HELD, WAITING = 0, 1, 2
 local GROUP = 'lock-any/1 group'
 local FOREIGN_POLL = 200
+local call, format = redis.call, string.format
 local ttl, channel = tonumber(ARGV[1]), ARGV[2]
 local lock, queue, entries, members, counter
-local micros
+local micros, millis
 
 local function now()
-  if not micros then
-    local time = redis.call('TIME')
+  if not millis then
+    local time = call('TIME')
     micros = time[1] * 1000000 + time[2]
+    millis = (micros - micros % 1000) / 1000
   end
-  return math.floor(micros / 1000)
+  return millis
 end
 
 -- The clock keeps sequences rising when the counter has expired or been lost.
 local function next_sequence()
-  local expiry = now() + ttl
-  local sequence = string.format('%.0f', micros)
-  local last = tonumber(redis.call('SET', counter, sequence, 'PXAT', expiry, 'GET'))
+  now()
+  local sequence = format('%.0f', micros)
+  local last = tonumber(call('SET', counter, sequence, 'PX', ARGV[1], 'GET'))
   if last and last >= micros and last < 2 ^ 53 then
-    sequence = string.format('%.0f', last + 1)
-    redis.call('SET', counter, sequence, 'PXAT', math.floor(last / 1000) + ttl + 1)
+    sequence = format('%.0f', last + 1)
+    call('SET', counter, sequence, 'PXAT', math.ceil(last / 1000) + ttl)
   end
   return sequence
 end
+
+local function take(id, sequence, record, lifetime)
+  local value = 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record
+  return call('SET', lock, value, 'NX', 'PX', lifetime) and value
+end
+
+-- An exclusive join or leave with nobody queued. It comes first because Redis builds each function
+-- anew on every call, which costs as much as these commands do.
+local function uncontended(verb, id, mode, record)
+  if mode ~= 'x' or (verb ~= 'join' and verb ~= 'leave') or call('EXISTS', queue) == 1 then return nil end
+  if verb == 'join' then
+    local sequence = next_sequence()
+    return take(id, sequence, record, ARGV[1]) and { HELD, sequence }
+  end
+  local own = 'lock-any/1 ' .. id .. ' '
+  return string.sub(call('GET', lock) or '', 1, #own) == own and { call('DEL', lock) }
+end
+
+local count, replies, finished = (#ARGV - 2) / 4, {}, true
+for n = 1, count do
+  lock, queue, entries, members, counter = unpack(KEYS, n * 5 - 4, n * 5)
+  local ok, reply = pcall(uncontended, unpack(ARGV, n * 4 - 1, n * 4 + 2))
+  replies[n] = ok and reply or false
+  finished = finished and replies[n]
+end
+if finished then return replies end
 
 -- The lock's value, or false. A key of another type blocks like a foreign holder.
 local function occupant()
@@ -50,19 +78,14 @@ local function holder(value)
   return string.match(value or '', '^lock%-any/1 (%x+) (%d+) (.*)')
 end
 
-local function take(id, sequence, record, lifetime)
-  local value = 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record
-  return redis.call('SET', lock, value, 'NX', 'PX', lifetime) and value
-end
-
 local function outlive(key, lifetime, slack)
-  if redis.call('PTTL', key) < lifetime then redis.call('PEXPIRE', key, lifetime + slack) end
+  if call('PTTL', key) < lifetime then call('PEXPIRE', key, lifetime + slack) end
 end
 
 -- An entry of the queue that is alive. A member is alive only while the lock is its group's.
 local function load(id, value)
   local expiry, own_ttl, sequence, mode, state, wakes, record =
-    string.match(redis.call('HGET', entries, id) or '', '^(%d+) (%d+) (%d+) (%w+) ([wh]) (%S+) (.*)')
+    string.match(call('HGET', entries, id) or '', '^(%d+) (%d+) (%d+) (%w+) ([wh]) (%S+) (.*)')
   if not expiry or tonumber(expiry) <= now() or (state == 'h' and value ~= GROUP) then return nil end
   return { expiry = tonumber(expiry), ttl = own_ttl, sequence = sequence, mode = mode,
            held = state == 'h', channel = wakes, record = record }
@@ -70,21 +93,21 @@ end
 
 local function save(id, entry)
   local lifetime = entry.expiry - now()
-  redis.call('HSET', entries, id, string.format('%.0f %s %s %s %s %s ', entry.expiry, entry.ttl,
+  call('HSET', entries, id, format('%.0f %s %s %s %s %s ', entry.expiry, entry.ttl,
     entry.sequence, entry.mode, entry.held and 'h' or 'w', entry.channel) .. entry.record)
   outlive(entries, lifetime, ttl)
   outlive(queue, lifetime, ttl)
   if entry.held then
-    redis.call('ZADD', members, entry.expiry, id)
+    call('ZADD', members, entry.expiry, id)
     outlive(members, lifetime, ttl)
     outlive(lock, lifetime, 0)
   end
 end
 
 local function remove(id, may_be_member)
-  redis.call('ZREM', queue, id)
-  redis.call('HDEL', entries, id)
-  if may_be_member then redis.call('ZREM', members, id) end
+  call('ZREM', queue, id)
+  call('HDEL', entries, id)
+  if may_be_member then call('ZREM', members, id) end
 end
 
 local function limit_of(mode)
@@ -93,10 +116,10 @@ end
 
 -- Drops the group's dead members, and the group with its last. Returns how many are left.
 local function prune_group()
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', members, '-inf', now())) do remove(id, true) end
-  local count = redis.call('ZCOUNT', queue, '-inf', 0)
-  if count > 0 or redis.call('EXISTS', members) == 1 then return count, GROUP end
-  redis.call('DEL', lock)
+  for _, id in ipairs(call('ZRANGEBYSCORE', members, '-inf', now())) do remove(id, true) end
+  local left = call('ZCOUNT', queue, '-inf', 0)
+  if left > 0 or call('EXISTS', members) == 1 then return left, GROUP end
+  call('DEL', lock)
   return 0, false
 end
 
@@ -104,7 +127,7 @@ end
 -- they expect.
 local function nudge(value)
   local told = {}
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', queue, 0, '+inf')) do
+  for _, id in ipairs(call('ZRANGEBYSCORE', queue, 0, '+inf')) do
     local entry = load(id, value)
     if entry and not told[entry.channel] then
       told[entry.channel] = true
@@ -122,26 +145,27 @@ local function advance(value, caller)
   if value then rank, value = prune_group() end
   local granted, any_granted, overdue, soonest
   while true do
-    local id = redis.call('ZRANGE', queue, rank, rank)[1]
+    local at = format('%d', rank)
+    local id = call('ZRANGE', queue, at, at)[1]
     if not id then break end
     local entry = load(id, value)
     if not entry then
       remove(id, true)
     else
       local lifetime, exclusive = entry.expiry - now(), entry.mode == 'x'
-      local ahead = exclusive and rank or passed + redis.call('ZCOUNT', queue, '-' .. entry.sequence, 0)
+      local ahead = exclusive and rank or passed + call('ZCOUNT', queue, '-' .. entry.sequence, 0)
       overdue = overdue or lifetime < entry.ttl / 2
       if exclusive and not value and ahead == 0 then
-        value = take(id, entry.sequence, entry.record, lifetime)
+        value = take(id, entry.sequence, entry.record, format('%d', lifetime))
         remove(id)
       elseif not exclusive and ahead < limit_of(entry.mode) then
-        if not value then redis.call('SET', lock, GROUP, 'NX', 'PX', lifetime) end
+        if not value then call('SET', lock, GROUP, 'NX', 'PX', lifetime) end
         value, entry.held = GROUP, true
-        redis.call('ZADD', queue, '-' .. entry.sequence, id)
+        call('ZADD', queue, '-' .. entry.sequence, id)
         save(id, entry)
       else
         soonest = math.min(soonest or entry.expiry, entry.expiry)
-        if exclusive or ahead >= (tonumber(redis.call('HGET', entries, 'widest')) or 2 ^ 32) then break end
+        if exclusive or ahead >= (tonumber(call('HGET', entries, 'widest')) or 2 ^ 32) then break end
         passed, entry = passed + 1, nil
       end
       if entry then
@@ -161,9 +185,9 @@ end
 local function standing(id, sequence, value)
   local value, granted, soonest = advance(value, id)
   if granted then return { HELD, sequence } end
-  local wait = value and redis.call('PTTL', lock) or ttl
+  local wait = value and call('PTTL', lock) or ttl
   if value == GROUP then
-    local first = tonumber(redis.call('ZRANGE', members, 0, 0, 'WITHSCORES')[2])
+    local first = tonumber(call('ZRANGE', members, 0, 0, 'WITHSCORES')[2])
     wait = math.min(wait, (first or math.huge) - now(), (soonest or math.huge) - now())
   elseif not holder(value) and (wait < 0 or wait > FOREIGN_POLL) then
     wait = FOREIGN_POLL
@@ -176,33 +200,30 @@ local function renew(id, record, value)
   local owner, sequence = holder(value)
   if owner == id then
     if record then
-      redis.call('SET', lock, 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record, 'PX', ttl)
+      call('SET', lock, 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record, 'PX', ttl)
     else
-      redis.call('PEXPIRE', lock, ttl)
+      call('PEXPIRE', lock, ttl)
     end
     return { HELD, sequence }
   end
-  local entry = redis.call('ZSCORE', queue, id) and load(id, value)
+  local entry = call('ZSCORE', queue, id) and load(id, value)
   if not entry then return nil end
   -- A full server refuses a script only if its first write can grow memory, which this cannot.
-  redis.call('PEXPIRE', entries, math.max(redis.call('PTTL', entries), ttl))
+  call('PEXPIRE', entries, math.max(call('PTTL', entries), ttl))
   entry.expiry, entry.record = now() + ttl, record or entry.record
   save(id, entry)
   return entry.held and { HELD, entry.sequence } or standing(id, entry.sequence, value)
 end
 
 local function join(id, mode, record)
-  local sequence = next_sequence()
-  if mode == 'x' and redis.call('EXISTS', queue) == 0 and take(id, sequence, record, ttl) then
-    return { HELD, sequence }
-  end
   local value = occupant()
   local known = renew(id, nil, value)
   if known then return known end
-  redis.call('ZADD', queue, sequence, id)
+  local sequence = next_sequence()
+  call('ZADD', queue, sequence, id)
   -- The widest limit in the queue tells `advance` when it can stop looking.
-  if mode ~= 'x' and limit_of(mode) > (tonumber(redis.call('HGET', entries, 'widest')) or 0) then
-    redis.call('HSET', entries, 'widest', limit_of(mode))
+  if mode ~= 'x' and limit_of(mode) > (tonumber(call('HGET', entries, 'widest')) or 0) then
+    call('HSET', entries, 'widest', limit_of(mode))
   end
   save(id, { expiry = now() + ttl, ttl = ARGV[1], sequence = sequence, mode = mode, channel = channel, record = record })
   return standing(id, sequence, value)
@@ -216,7 +237,7 @@ local function leave(id, record)
   local found = owner == id or entry
   if record and record ~= (entry and entry.record or found and stored) then return { GONE } end
   if owner == id then
-    redis.call('DEL', lock)
+    call('DEL', lock)
     value = false
   else
     remove(id, true)
@@ -232,7 +253,7 @@ local function read()
     local id, sequence, record = holder(value)
     found[1] = { id or '', sequence or '0', 'x', record or '' }
   end
-  for _, id in ipairs(redis.call('ZRANGE', queue, 0, -1)) do
+  for _, id in ipairs(call('ZRANGE', queue, 0, -1)) do
     local entry = load(id, value)
     if entry then found[#found + 1] = { id, entry.sequence, entry.mode, entry.record } end
   end
@@ -249,10 +270,11 @@ local function run(verb, id, mode, record)
 end
 
 -- One name's trouble does not fail the others: its reply is the error's text.
-local replies = {}
-for n = 1, (#ARGV - 2) / 4 do
-  lock, queue, entries, members, counter = unpack(KEYS, n * 5 - 4, n * 5)
-  local ok, reply = pcall(run, unpack(ARGV, n * 4 - 1, n * 4 + 2))
-  replies[n] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+for n = 1, count do
+  if not replies[n] then
+    lock, queue, entries, members, counter = unpack(KEYS, n * 5 - 4, n * 5)
+    local ok, reply = pcall(run, unpack(ARGV, n * 4 - 1, n * 4 + 2))
+    replies[n] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+  end
 end
 return replies

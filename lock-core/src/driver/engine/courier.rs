@@ -1,9 +1,10 @@
 //! The task that takes one entry from join to withdrawal. It outlives the callers, which is what
 //! makes every request cancel-safe.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, pending};
+use tokio::time::timeout;
 
 use super::{
     Shared,
@@ -21,10 +22,12 @@ use crate::{
     },
 };
 
+const LINGER: Duration = Duration::from_millis(1);
+
 pub(super) async fn run(shared: Arc<Shared>, order: Order) {
     let courier = Courier { shared, order };
-    let outcome = match courier.session().await {
-        Some(live) => courier.deliver(&live).await,
+    let outcome = match courier.prepare().await {
+        Some((live, progress)) => courier.deliver(&live, progress).await,
         None => Ok(()),
     };
     courier.line(|line| line.remove(courier.order.slot, &outcome));
@@ -43,6 +46,13 @@ enum Known {
 }
 
 impl Courier {
+    async fn prepare(&self) -> Option<(Arc<Live>, Progress)> {
+        if self.order.may_linger {
+            let _ = timeout(LINGER, self.order.signal.notified()).await;
+        }
+        Some((self.session().await?, self.line(|line| line.seal(self.order.slot))??))
+    }
+
     /// Waits for a session, for as long as anyone wants the entry.
     async fn session(&self) -> Option<Arc<Live>> {
         while !matches!(self.chore(), Chore::Leave) {
@@ -55,7 +65,7 @@ impl Courier {
         None
     }
 
-    async fn deliver(&self, live: &Live) -> Result<()> {
+    async fn deliver(&self, live: &Live, progress: Progress) -> Result<()> {
         let mode =
             if let Terms::Solo { mode, .. } = self.order.terms { mode } else { Mode::Exclusive };
         let entry = live.enrol(self.order.stored_name.clone(), mode);
@@ -68,7 +78,7 @@ impl Courier {
                 }
                 loss
             }
-            loss = self.serve(live, &entry) => loss,
+            loss = self.serve(live, &entry, progress) => loss,
         };
         // The guard ends before the entry leaves, and so before anyone else can be granted.
         entry.lease().end(loss);
@@ -86,13 +96,13 @@ impl Courier {
     }
 
     /// Keeps the server and the line in step, until the entry is unwanted or gone.
-    async fn serve(&self, live: &Live, entry: &Entry) -> Loss {
+    async fn serve(&self, live: &Live, entry: &Entry, progress: Progress) -> Loss {
         let mut backoff = Backoff::new(live.ttl);
         let mut known = Known::Nothing;
         loop {
             let step = match (self.chore(), entry.place(), &mut known) {
                 (Chore::Leave, ..) => return Loss::Released,
-                (_, None, _) => self.join(live, entry).await.map(Some),
+                (_, None, _) => self.join(live, entry, progress).await.map(Some),
                 (_, Some(place), Known::Nothing) => {
                     self.call(live, live.session.check(entry, place)).await.map(Some)
                 }
@@ -117,8 +127,8 @@ impl Courier {
         }
     }
 
-    async fn join(&self, live: &Live, entry: &Entry) -> Result<Standing> {
-        let record = self.record(self.order.progress);
+    async fn join(&self, live: &Live, entry: &Entry, progress: Progress) -> Result<Standing> {
+        let record = self.record(progress);
         let joined = self.call(live, live.session.join(entry, &record)).await;
         let (place, standing) = joined.inspect_err(|_| entry.set_in_doubt())?;
         entry.set_place(place);

@@ -37,8 +37,9 @@ pub(super) struct Order {
     pub(super) stored_name: Arc<str>,
     pub(super) slot: SlotId,
     pub(super) terms: Terms,
-    pub(super) progress: Progress,
     pub(super) signal: Arc<Notify>,
+    /// An earlier entry of ours is still blocked, so a short wait for company costs nothing.
+    pub(super) may_linger: bool,
 }
 
 struct Waiter {
@@ -108,7 +109,7 @@ impl Line {
         let Some(waiter) = self.waiters.get(&ticket) else { return };
         let blocker = match self.slot_of(waiter) {
             Some(id) => self.slots.get(&id).filter(|slot| slot.is_blocking()).map(|_| id),
-            None if self.room() > 0 => None,
+            None if !self.is_full() => None,
             None => (self.slots.iter().rev())
                 .find(|(_, slot)| slot.is_blocking() && !slot.members.is_empty())
                 .map(|(id, _)| *id),
@@ -160,29 +161,10 @@ impl Line {
     pub(super) fn admit(&mut self) -> Vec<Order> {
         let mut orders = Vec::new();
         if self.unfair_slot.is_none() && !self.unfair.is_empty() {
-            self.unfair_slot = Some(self.next_slot);
-            orders.push(self.open_slot(Terms::Unfair, BTreeSet::new()));
+            orders.push(self.open_slot(Terms::Unfair));
         }
-        while let Some(first) = self.backlog.first().filter(|_| self.room() > 0) {
-            // A request that cannot wait must not be refused because of our own entry that is leaving.
-            let held_back = self.leaving > 0 && self.impatient.contains(first);
-            let Some(terms) = self.waiters.get(first).map(|waiter| waiter.terms.clone()) else {
-                break;
-            };
-            let fair_slot = self.fair_slot.and_then(|id| self.slots.get(&id));
-            let joining = fair_slot.is_some_and(|slot| matches!(slot.phase, Phase::Joining));
-            // An entry of its own could overtake the one that is joining, which is no less fair.
-            if held_back || (joining && terms == Terms::Fair) {
-                break;
-            }
-            let size = if terms == Terms::Fair { self.room() } else { 1 };
-            let members = (self.backlog.iter().copied().take(size))
-                .take_while(|ticket| self.waiters.get(ticket).is_some_and(|w| w.terms == terms))
-                .collect();
-            if terms == Terms::Fair {
-                self.fair_slot = Some(self.next_slot);
-            }
-            orders.push(self.open_slot(terms, members));
+        while let Some(terms) = self.admissible() {
+            orders.push(self.open_slot(terms));
         }
         orders
     }
@@ -192,6 +174,18 @@ impl Line {
 impl Line {
     pub(super) fn chore(&self, id: SlotId) -> Chore {
         self.slots.get(&id).map_or(Chore::Leave, |slot| slot.chore())
+    }
+
+    /// The entry is about to be sent, so this is the last moment at which a fair one may take on
+    /// more requests. Returns what its record must say, or `None` if nobody wants it any more.
+    pub(super) fn seal(&mut self, id: SlotId) -> Option<Progress> {
+        let slot = self.slots.get(&id).filter(|slot| matches!(slot.phase, Phase::Joining))?;
+        if slot.terms == Terms::Fair {
+            self.seat_fair(id);
+        }
+        let slot = self.slots.get_mut(&id)?;
+        slot.written = slot.progress();
+        Some(slot.written)
     }
 
     pub(super) fn is_held(&self, id: SlotId) -> bool {
@@ -204,6 +198,11 @@ impl Line {
 
     pub(super) fn granted(&mut self, id: SlotId, first_token: Token, lease: Arc<Lease>) {
         self.enter(id, Phase::Granted(Tenure { first_token, lease, confirmed: Instant::now() }));
+        // An entry that lingers must now hurry, to be in the queue when this one leaves.
+        let next = self.fair_slot.and_then(|id| self.slots.get(&id));
+        next.iter()
+            .filter(|slot| matches!(slot.phase, Phase::Joining))
+            .for_each(|slot| slot.signal.notify_one());
     }
 
     pub(super) fn amended(&mut self, id: SlotId, amendment: Amendment) {
@@ -284,18 +283,61 @@ impl Line {
         }
     }
 
-    fn open_slot(&mut self, terms: Terms, members: BTreeSet<Ticket>) -> Order {
-        let id = self.next_slot;
+    /// Whether the backlog waits for room. It moves up in large steps, or a crowd would end up
+    /// with an entry for each request.
+    fn is_full(&self) -> bool {
+        self.room() < self.backlog.len().clamp(1, WINDOW / 2)
+    }
+
+    fn fair_phase(&self) -> Option<&Phase> {
+        Some(&self.slots.get(&self.fair_slot?)?.phase)
+    }
+
+    /// The terms of the backlog's first request, if it may have a slot now.
+    fn admissible(&self) -> Option<Terms> {
+        let first = self.backlog.first().filter(|_| !self.is_full())?;
+        let terms = &self.waiters.get(first)?.terms;
+        // A request that cannot wait must not be refused because of our own entry that is leaving.
+        let held_back = self.leaving > 0 && self.impatient.contains(first);
+        let shares_next =
+            *terms == Terms::Fair && matches!(self.fair_phase(), Some(Phase::Joining));
+        (!held_back && !shares_next).then(|| terms.clone())
+    }
+
+    fn open_slot(&mut self, terms: Terms) -> Order {
+        let (id, slot) = (self.next_slot, Box::new(Slot::new(terms.clone())));
+        let signal = slot.signal.clone();
         self.next_slot += 1;
-        for ticket in &members {
-            self.backlog.remove(ticket);
-            self.waiters.entry(*ticket).and_modify(|waiter| waiter.slot = Some(id));
-        }
-        let slot = Box::new(Slot::new(terms.clone(), members));
-        let (progress, signal) = (slot.written, slot.signal.clone());
         self.slots.insert(id, slot);
+        let mut may_linger = false;
+        match terms {
+            Terms::Unfair => self.unfair_slot = Some(id),
+            Terms::Solo { .. } => self.seat_first(id),
+            Terms::Fair => {
+                may_linger =
+                    matches!(self.fair_phase(), Some(Phase::Blocked)) && self.impatient.is_empty();
+                self.fair_slot = Some(id);
+                self.seat_fair(id);
+            }
+        }
         let (name, stored_name) = (self.name.clone(), self.stored_name.clone());
-        Order { name, stored_name, slot: id, terms, progress, signal }
+        Order { name, stored_name, slot: id, terms, signal, may_linger }
+    }
+
+    fn seat_first(&mut self, id: SlotId) {
+        if let (Some(ticket), Some(slot)) = (self.backlog.pop_first(), self.slots.get_mut(&id)) {
+            slot.members.insert(ticket);
+            self.waiters.entry(ticket).and_modify(|waiter| waiter.slot = Some(id));
+        }
+    }
+
+    fn seat_fair(&mut self, id: SlotId) {
+        let is_fair = |line: &Self, ticket: &Ticket| {
+            line.waiters.get(ticket).is_some_and(|w| w.terms == Terms::Fair)
+        };
+        while self.room() > 0 && self.backlog.first().is_some_and(|ticket| is_fair(self, ticket)) {
+            self.seat_first(id);
+        }
     }
 
     /// Acts on an answer from the server.

@@ -109,12 +109,9 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    pub(super) fn new(terms: Terms, members: BTreeSet<Ticket>) -> Self {
-        let (turns, holder, departures, written, signal) = Default::default();
-        let phase = Phase::Joining;
-        let mut slot = Self { terms, phase, members, turns, holder, departures, written, signal };
-        slot.written = slot.progress();
-        slot
+    pub(super) fn new(terms: Terms) -> Self {
+        let (members, turns, holder, departures, written, signal) = Default::default();
+        Self { terms, phase: Phase::Joining, members, turns, holder, departures, written, signal }
     }
 
     /// Whether the server has shown that the slot's members must wait.
