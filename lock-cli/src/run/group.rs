@@ -1,0 +1,144 @@
+//! The command, in a process group of its own so that its children can be ended with it.
+
+use std::{
+    env,
+    ffi::OsString,
+    io,
+    os::unix::process::CommandExt,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use lock_any::Guard;
+use nix::{
+    sys::{
+        signal::{SigSet, Signal, Signal::*, killpg, raise},
+        wait::{WaitPidFlag, WaitStatus, waitpid},
+    },
+    unistd::Pid,
+};
+use rustix::process::WaitOptions;
+use tokio::time::sleep;
+
+use super::{supervisor::Supervisor, terminal::Terminal};
+use crate::failure::Failure;
+
+/// `lockctl` itself, in a new process group.
+pub(super) fn helper(action: &str) -> io::Result<Command> {
+    // On Linux this works even if the file has been replaced during a long wait for the lock.
+    let mut command = Command::new(if cfg!(target_os = "linux") {
+        "/proc/self/exe".into()
+    } else {
+        env::current_exe()?
+    });
+    command.arg0("lockctl").arg(action).process_group(0);
+    Ok(command)
+}
+
+/// The process that becomes the command. It first stops, until it is supervised and has the terminal.
+pub(crate) fn launch(command: &[OsString]) -> Failure {
+    // In case `lockctl` and its supervisor are killed together.
+    #[cfg(target_os = "linux")]
+    let _ = nix::sys::prctl::set_pdeathsig(SIGKILL);
+    let _ = SigSet::empty().thread_set_mask().and(raise(SIGSTOP));
+    let error = Command::new(&command[0]).args(&command[1..]).exec();
+    let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+    Failure::new(code, format!("cannot run {:?}: {error}", command[0]))
+}
+
+/// Unless it is dismissed, dropping it kills the group.
+pub(super) struct Group {
+    /// The command, which leads the group.
+    leader: Pid,
+    supervisor: Supervisor,
+    terminal: Option<Terminal>,
+    /// The command is stopped, and goes on once the lock is known to be held.
+    parked: bool,
+}
+
+impl Group {
+    pub(super) fn start(command: &[OsString], guard: &Guard) -> Result<Self, Failure> {
+        let mut launcher = helper("__launch")?;
+        launcher
+            .arg("--")
+            .args(command)
+            .env("LOCK_NAME", guard.name())
+            .env("LOCK_TOKEN", guard.token().to_string());
+        let leader = Pid::from_raw(launcher.spawn()?.id().cast_signed());
+        let supervisor = Supervisor::start(leader).inspect_err(|_| _ = killpg(leader, SIGKILL))?;
+        let group = Self { leader, supervisor, terminal: Terminal::open(leader), parked: true };
+        match waitpid(leader, Some(WaitPidFlag::WUNTRACED))? {
+            WaitStatus::Stopped(..) => Ok(group),
+            status => {
+                Err(Failure::new(126, format!("the command could not be started: {status:?}")))
+            }
+        }
+    }
+
+    pub(super) fn is_within_deadline(&self) -> bool {
+        self.supervisor.is_within_deadline()
+    }
+
+    /// Lets the command run for as long as `guard` is valid now.
+    pub(super) fn allow(&mut self, guard: &Guard) {
+        self.supervisor.allow(guard);
+        if std::mem::take(&mut self.parked) {
+            self.terminal.iter().for_each(Terminal::offer);
+            self.signal(SIGCONT);
+        }
+    }
+
+    pub(super) fn forward(&mut self, signal: Signal) {
+        match signal {
+            SIGCHLD => {}
+            SIGCONT => self.parked = true,
+            signal => self.signal(signal),
+        }
+    }
+
+    /// The command's exit status, if it has ended. If the terminal has stopped it, this does what a
+    /// shell expects of the whole job.
+    pub(super) fn poll(&mut self) -> Option<u8> {
+        // Not with nix, which cannot report a real-time signal.
+        let leader = rustix::process::Pid::from_raw(self.leader.as_raw());
+        let status =
+            match rustix::process::waitpid(leader, WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+                Ok(changed) => changed?.1,
+                // Our parent has us ignore our children, so the status is gone.
+                Err(_) => return Some(u8::MAX),
+            };
+        let stop = status.stopping_signal().and_then(|signal| Signal::try_from(signal).ok());
+        if let (Some(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)), Some(terminal)) =
+            (stop, &mut self.terminal)
+        {
+            terminal.command_stopped(signal);
+            self.parked = true;
+        }
+        status
+            .exit_status()
+            .or(status.terminating_signal().map(|signal| 128 + signal))
+            .map(|code| code as u8)
+    }
+
+    /// TERM now, and KILL after `grace`, when this is dropped.
+    pub(super) async fn terminate(self, grace: Duration) {
+        let start = Instant::now();
+        if !grace.is_zero() {
+            self.signal(SIGTERM);
+            self.signal(SIGCONT);
+        }
+        while start.elapsed() < grace && killpg(self.leader, None).is_ok() {
+            sleep(Duration::from_millis(5).min(grace)).await;
+            let _ = waitpid(self.leader, Some(WaitPidFlag::WNOHANG));
+        }
+    }
+
+    /// The command has ended under the lock. What it left running in the background may stay.
+    pub(super) fn dismiss(mut self) {
+        self.supervisor.dismiss();
+    }
+
+    fn signal(&self, signal: Signal) {
+        let _ = killpg(self.leader, signal);
+    }
+}

@@ -1,0 +1,58 @@
+//! Tells a person at a terminal what `lockctl` is waiting for.
+
+use std::{
+    convert::Infallible,
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
+
+use lock_any::{Client, DistributedLock, Status};
+use tokio::time::sleep;
+
+use crate::text;
+
+/// Erases its line when it is dropped.
+struct Line;
+
+impl Line {
+    /// Wrapping is off while it writes, so that a long note cannot leave a second line behind.
+    fn set(&self, content: &str) {
+        let _ = write!(io::stderr(), "\r\x1b[K\x1b[?7l{}\x1b[?7h", text::plain(content));
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.set("");
+    }
+}
+
+pub(super) async fn show(client: &Client, name: &str) -> Infallible {
+    if !io::stderr().is_terminal() {
+        return std::future::pending().await;
+    }
+    sleep(Duration::from_millis(250)).await;
+    let line = Line;
+    loop {
+        let state = client
+            .inspect(name)
+            .await
+            .map_or("the server does not answer".to_owned(), |status| describe(&status));
+        line.set(&format!("waiting for {name}: {state}"));
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn describe(status: &Status) -> String {
+    let Some((holder, others)) = status.holders().split_first() else {
+        return "it is free".to_owned();
+    };
+    let more =
+        if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+    let note = holder.metadata().map_or(String::new(), |note| format!(" ({note})"));
+    format!(
+        "{} waiting, held by {}{more}{note}",
+        status.waiting(),
+        holder.client().unwrap_or("a foreign client")
+    )
+}
