@@ -1,0 +1,155 @@
+//! What the tasks do in one round, and what they count. Every grant checks mutual exclusion.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::{task::JoinHandle, time::sleep};
+
+use crate::contenders::Locker;
+
+pub(crate) const STOCK: u64 = 10_000;
+const WINDOW: Duration = Duration::from_millis(400);
+pub(crate) const IDLE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    /// Each task takes a name of its own, again and again.
+    Apart,
+    /// All take one name, again and again, and hold it for this long.
+    Hot(Duration),
+    /// All take one name once, and sell one item.
+    Sale,
+    /// One holds, and the others wait.
+    Idle,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Workload {
+    pub(crate) label: &'static str,
+    pub(crate) clients: usize,
+    pub(crate) tasks: usize,
+    pub(crate) shape: Shape,
+}
+
+/// What one task saw in one round.
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub(crate) grants: u64,
+    pub(crate) waits: Vec<Duration>,
+    pub(crate) refused: bool,
+    pub(crate) arrival: Duration,
+}
+
+pub(crate) struct Round {
+    pub(crate) time: Duration,
+    pub(crate) tallies: Vec<Tally>,
+    pub(crate) stock: u64,
+}
+
+/// What one name protects.
+struct Resource {
+    name: String,
+    occupied: AtomicBool,
+    stock: AtomicU64,
+}
+
+impl Resource {
+    fn new(name: String) -> Arc<Self> {
+        Arc::new(Self { name, occupied: AtomicBool::new(false), stock: AtomicU64::new(STOCK) })
+    }
+
+    /// Returns when the lock was granted.
+    async fn visit(&self, locker: &mut dyn Locker, shape: Shape) -> Instant {
+        locker.lock(&self.name).await;
+        assert!(!self.occupied.swap(true, SeqCst), "two holders of {}", self.name);
+        let (granted, stock) = (Instant::now(), self.stock.load(SeqCst));
+        match shape {
+            Shape::Sale => tokio::task::yield_now().await,
+            // Tokio's own sleep would round a millisecond up to two.
+            Shape::Hot(hold) if !hold.is_zero() => {
+                tokio::task::spawn_blocking(move || std::thread::sleep(hold)).await.unwrap();
+            }
+            _ => {}
+        }
+        assert_eq!(
+            self.stock.swap(stock.wrapping_sub(1), SeqCst),
+            stock,
+            "a lost update on {}",
+            self.name
+        );
+        self.occupied.store(false, SeqCst);
+        locker.unlock().await;
+        granted
+    }
+
+    async fn work(&self, locker: &mut dyn Locker, shape: Shape, start: Instant) -> Tally {
+        let mut tally =
+            Tally { refused: !locker.arrive().await, arrival: start.elapsed(), ..Tally::default() };
+        let once = matches!(shape, Shape::Sale | Shape::Idle);
+        let mut asked = if once { start } else { Instant::now() };
+        while !tally.refused {
+            let granted = self.visit(locker, shape).await;
+            // A wait that ends after the window counts as a wait, though not as a grant.
+            tally.waits.push(granted - asked);
+            tally.grants += u64::from(once || granted < start + WINDOW);
+            asked = Instant::now();
+            if once || asked >= start + WINDOW {
+                break;
+            }
+        }
+        tally
+    }
+}
+
+impl Workload {
+    /// Runs one round. `metered` is called at the start and at the end of the part that counts.
+    pub(crate) async fn round(
+        self,
+        name: &str,
+        lockers: &mut Vec<Box<dyn Locker>>,
+        mut metered: impl FnMut(),
+    ) -> Round {
+        let (common, shape) = (Resource::new(name.to_owned()), self.shape);
+        let mut holder = lockers.pop_if(|_| shape == Shape::Idle);
+        match &mut holder {
+            Some(holder) => holder.lock(name).await,
+            None => metered(),
+        }
+        let start = Instant::now();
+        let spawn = |(index, mut locker): (usize, Box<dyn Locker>)| -> JoinHandle<_> {
+            let resource = if shape == Shape::Apart {
+                Resource::new(format!("{name}-{index}"))
+            } else {
+                common.clone()
+            };
+            tokio::spawn(async move { (resource.work(&mut *locker, shape, start).await, locker) })
+        };
+        let tasks: Vec<_> = lockers.drain(..).enumerate().map(spawn).collect();
+        if let Some(holder) = &mut holder {
+            sleep(Duration::from_millis(300)).await;
+            metered();
+            sleep(IDLE).await;
+            metered();
+            assert_eq!(common.stock.load(SeqCst), STOCK, "a waiter got past the holder");
+            holder.unlock().await;
+        }
+        let (tallies, returned): (Vec<_>, Vec<_>) =
+            join_all(tasks).await.into_iter().map(Result::unwrap).unzip();
+        let time = match shape {
+            Shape::Sale => start.elapsed(),
+            Shape::Idle => IDLE,
+            _ => WINDOW,
+        };
+        if holder.is_none() {
+            metered();
+        }
+        lockers.extend(returned.into_iter().chain(holder));
+        Round { time, tallies, stock: common.stock.load(SeqCst) }
+    }
+}
