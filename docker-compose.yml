@@ -1,0 +1,65 @@
+# Servers to try lock-any against. The tests and benchmarks start their own, and do not need this.
+#
+#   docker compose up -d                      zk://127.0.0.1  redis://127.0.0.1  etcd://127.0.0.1
+#   docker compose --profile ensemble up -d   also zk://127.0.0.1:2182,127.0.0.1:2183,127.0.0.1:2184
+
+x-healthy: &healthy
+  interval: 2s
+  timeout: 5s
+  retries: 30
+
+x-zookeeper: &zookeeper
+  image: zookeeper:3.9.3
+  healthcheck:
+    <<: *healthy
+    test: [CMD, zkServer.sh, status]
+
+x-ensemble: &ensemble
+  ZOO_SERVERS: >-
+    server.1=zookeeper-1:2888:3888;2181
+    server.2=zookeeper-2:2888:3888;2181
+    server.3=zookeeper-3:2888:3888;2181
+
+services:
+  zookeeper:
+    <<: *zookeeper
+    ports: ["127.0.0.1:2181:2181"]
+
+  redis:
+    image: redis:7.4.2
+    command: [redis-server, --maxmemory-policy, noeviction]
+    ports: ["127.0.0.1:6379:6379"]
+    healthcheck:
+      <<: *healthy
+      test: [CMD, redis-cli, ping]
+
+  etcd:
+    image: gcr.io/etcd-development/etcd:v3.5.21
+    command:
+      - etcd
+      - --data-dir=/etcd-data
+      - --listen-client-urls=http://0.0.0.0:2379
+      - --advertise-client-urls=http://127.0.0.1:2379
+      - --auto-compaction-retention=10m
+    ports: ["127.0.0.1:2379:2379"]
+    healthcheck:
+      <<: *healthy
+      test: [CMD, etcdctl, endpoint, health]
+
+  zookeeper-1:
+    <<: *zookeeper
+    profiles: [ensemble]
+    environment: { <<: *ensemble, ZOO_MY_ID: 1 }
+    ports: ["127.0.0.1:2182:2181"]
+
+  zookeeper-2:
+    <<: *zookeeper
+    profiles: [ensemble]
+    environment: { <<: *ensemble, ZOO_MY_ID: 2 }
+    ports: ["127.0.0.1:2183:2181"]
+
+  zookeeper-3:
+    <<: *zookeeper
+    profiles: [ensemble]
+    environment: { <<: *ensemble, ZOO_MY_ID: 3 }
+    ports: ["127.0.0.1:2184:2181"]
