@@ -117,6 +117,17 @@ async fn signals_reach_the_command_or_end_the_wait(kit: &Kit) {
     holder.expect("usr1");
     holder.signal(Signal::SIGTERM);
     assert_eq!(exit_code(&mut holder).await, 3);
+
+    // The command dies of TERM, and its child, which ignores that, must not outlast the lock.
+    let mut holder = Process::converse(&mut lockctl(
+        &kit.url("ttl=2s"),
+        "run a",
+        "sh -c \"trap '' TERM; echo pids \\$$; exec sleep 600\"; true",
+    ));
+    let pids = holder.expect("pids");
+    holder.signal(Signal::SIGTERM);
+    assert_eq!(exit_code(&mut holder).await, 143);
+    eventually("the child is dead", async || are_dead(&pids)).await;
 }
 
 async fn group_is_dead_before_the_next_grant(kit: &Kit) {
@@ -239,13 +250,17 @@ fn command_keeps_the_terminal() {
         let holder =
             client.acquire(lock_any::Request::new("a").with_metadata("deploy")).await.unwrap();
         keys(
-            &["$L run a -- sed -u s/^/got:/; echo status:$?", "Enter"],
+            &["sh -c '$L run a -- sed -u s/^/got:/; exit 9'", "Enter"],
             "waiting for a: 1 waiting, held by",
         )
         .await;
         holder.release().await.unwrap();
         keys(&["one", "Enter"], "got:one").await;
-        keys(&["C-c"], "status:130").await;
+        // Ctrl-C ends the calling script too.
+keys(&["C-c"], "^C").await;
+shows(&client, "a", Some(0), 0).await;
+keys(&["echo status:$?", "Enter"], "status:130").await;
+keys(&["$L run a -- sh -c 'stty -echo; kill -9 $$'; echo modes: $(stty -a | grep -o '.echo ').", "Enter"], "modes: echo .").await;
         let piped = "$L run a -- sh -c 'echo in:$LOCK_NAME; exec sed -u s/^/got:/' | cat";
         keys(&[piped, "Enter"], "in:a").await;
         keys(&["piped", "Enter"], "got:piped").await;

@@ -15,7 +15,7 @@ use nix::{
         signal::{SigSet, Signal, Signal::*, killpg, raise},
         wait::{WaitPidFlag, WaitStatus, waitpid},
     },
-    unistd::Pid,
+    unistd::{Pid, getpgrp},
 };
 use rustix::process::WaitOptions;
 use tokio::time::sleep;
@@ -44,6 +44,12 @@ pub(crate) fn launch(command: &[OsString]) -> Failure {
     let error = Command::new(&command[0]).args(&command[1..]).exec();
     let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     Failure::new(code, format!("cannot run {:?}: {error}", command[0]))
+}
+
+pub(super) enum End {
+    Exited(u8),
+    /// By the signal of this number.
+    Killed(u8),
 }
 
 /// Unless it is dismissed, dropping it kills the group.
@@ -83,7 +89,7 @@ impl Group {
     pub(super) fn allow(&mut self, guard: &Guard) {
         self.supervisor.allow(guard);
         if std::mem::take(&mut self.parked) {
-            self.terminal.iter().for_each(Terminal::offer);
+            self.terminal.iter_mut().for_each(Terminal::offer);
             self.signal(SIGCONT);
         }
     }
@@ -96,16 +102,16 @@ impl Group {
         }
     }
 
-    /// The command's exit status, if it has ended. If the terminal has stopped it, this does what a
+    /// How the command ended, if it has. If the terminal has stopped it, this does what a
     /// shell expects of the whole job.
-    pub(super) fn poll(&mut self) -> Option<u8> {
+    pub(super) fn poll(&mut self) -> Option<End> {
         // Not with nix, which cannot report a real-time signal.
         let leader = rustix::process::Pid::from_raw(self.leader.as_raw());
         let status =
             match rustix::process::waitpid(leader, WaitOptions::NOHANG | WaitOptions::UNTRACED) {
                 Ok(changed) => changed?.1,
                 // Our parent has us ignore our children, so the status is gone.
-                Err(_) => return Some(u8::MAX),
+                Err(_) => return Some(End::Exited(u8::MAX)),
             };
         let stop = status.stopping_signal().and_then(|signal| Signal::try_from(signal).ok());
         if let (Some(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)), Some(terminal)) =
@@ -114,10 +120,17 @@ impl Group {
             terminal.command_stopped(signal);
             self.parked = true;
         }
-        status
-            .exit_status()
-            .or(status.terminating_signal().map(|signal| 128 + signal))
-            .map(|code| code as u8)
+        let killed = status.terminating_signal().map(|signal| End::Killed(signal as u8));
+        killed.or(status.exit_status().map(|code| End::Exited(code as u8)))
+    }
+
+    /// If the command died of Ctrl-C or Ctrl-\ while it had the terminal, our own group missed
+    /// that signal, and gets it now.
+    pub(super) fn typed_signal(&self, number: u8) -> Option<Signal> {
+        let signal = [SIGINT, SIGQUIT].into_iter().find(|signal| *signal as u8 == number)?;
+        self.terminal.as_ref().filter(|terminal| terminal.is_lent())?;
+        let _ = killpg(getpgrp(), signal);
+        Some(signal)
     }
 
     /// TERM now, and KILL after `grace`, when this is dropped.
@@ -136,6 +149,7 @@ impl Group {
     /// The command has ended under the lock. What it left running in the background may stay.
     pub(super) fn dismiss(mut self) {
         self.supervisor.dismiss();
+        self.terminal.iter_mut().for_each(Terminal::keep_modes);
     }
 
     fn signal(&self, signal: Signal) {

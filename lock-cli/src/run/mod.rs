@@ -14,8 +14,11 @@ use lock_any::{Client, Config, DistributedLock, ErrorKind, Guard, LockAdmin, Los
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
-use self::{group::Group, signals::Signals};
 pub(crate) use self::{group::launch, supervisor::supervise};
+use self::{
+    group::{End, Group},
+    signals::Signals,
+};
 use crate::{
     arguments::Job,
     failure::{Failure, LOST},
@@ -24,18 +27,18 @@ use crate::{
 
 pub(crate) fn run(config: &Config, job: &Job) -> Result<u8, Failure> {
     let mut signals = Signals::catch()?;
-    loop {
-        match crate::block_on(attempt(config, job, &mut signals))? {
-            Outcome::Exit(code) => return Ok(code),
-            // This returns only if our parent has us ignore the signal, as `nohup` does.
-            Outcome::Interrupted(signal) => signals::suffer(signal),
+    Ok(match crate::block_on(attempt(config, job, &mut signals))? {
+        Outcome::Exit(code) => code,
+        Outcome::Interrupted(signal) => {
+            signals::suffer(signal);
+            128 + signal as u8
         }
-    }
+    })
 }
 
 enum Outcome {
     Exit(u8),
-    /// Before the command had started.
+    /// `lockctl` itself is to die of this signal, so that a calling script stops too.
     Interrupted(Signal),
 }
 
@@ -50,7 +53,7 @@ async fn attempt(config: &Config, job: &Job, signals: &mut Signals) -> Result<Ou
         never = progress::show(&client, &job.name) => match never {},
     };
     let outcome = match granted {
-        Ok(Ok(guard)) => hold(&client, guard, job, signals).await.map(Outcome::Exit),
+        Ok(Ok(guard)) => hold(&client, guard, job, signals).await,
         Ok(Err(error)) if error.kind() == ErrorKind::Busy => {
             Ok(Outcome::Exit(job.conflict_exit_code))
         }
@@ -67,11 +70,11 @@ async fn hold(
     guard: Guard,
     job: &Job,
     signals: &mut Signals,
-) -> Result<u8, Failure> {
+) -> Result<Outcome, Failure> {
     let (granted, ttl) = (Instant::now(), client.ttl());
     let grace = (ttl / 10).min(Duration::from_secs(5));
     let mut group = Group::start(&job.command, &guard)?;
-    let Some(code) = watch(&mut group, &guard, grace, signals).await else {
+    let Some(end) = watch(&mut group, &guard, grace, signals).await else {
         // After a forced release the lock has gone already, and the command gets the whole grace.
         let revoked = guard.lost().now_or_never() == Some(Loss::Revoked);
         group.terminate(if revoked { grace } else { grace.min(guard.valid_for()) }).await;
@@ -82,14 +85,25 @@ async fn hold(
             format!("lock {:?} {cause}, so the command was ended", job.name),
         ));
     };
-    group.dismiss();
-
-    let rest = job.min_hold.unwrap_or_default().saturating_sub(granted.elapsed());
+    let mut rest = job.min_hold.unwrap_or_default().saturating_sub(granted.elapsed());
+    let outcome = match end {
+        End::Exited(code) => {
+            group.dismiss();
+            Outcome::Exit(code)
+        }
+        End::Killed(number) => {
+            let typed = group.typed_signal(number);
+            // Its children may still be at work, and must not outlast the lock.
+            group.terminate(grace.min(guard.valid_for())).await;
+            rest = if typed.is_some() { Duration::ZERO } else { rest };
+            typed.map_or(Outcome::Exit(128 + number), Outcome::Interrupted)
+        }
+    };
     if !rest.is_zero() {
         tokio::select! {
             () = sleep(rest) => {}
             _ = signals.interruption() => {}
-            _ = guard.lost() => return Ok(code),
+            _ = guard.lost() => return Ok(outcome),
         }
     }
     match guard.release().await {
@@ -97,24 +111,24 @@ async fn hold(
         Err(error) => text::complain(&error.to_string()),
         Ok(()) => {}
     }
-    Ok(code)
+    Ok(outcome)
 }
 
-/// Returns the command's exit status, or `None` once the lock has less than `grace` left.
+/// Returns how the command ended, or `None` once the lock has less than `grace` left.
 async fn watch(
     group: &mut Group,
     guard: &Guard,
     grace: Duration,
     signals: &mut Signals,
-) -> Option<u8> {
+) -> Option<End> {
     loop {
-        let (code, left) = (group.poll(), guard.valid_for());
+        let (end, left) = (group.poll(), guard.valid_for());
         // If the supervisor's time ran out while this process was stopped, it has killed the group.
         if !group.is_within_deadline() || left.is_zero() {
             return None;
         }
-        if code.is_some() || left <= grace {
-            return code;
+        if end.is_some() || left <= grace {
+            return end;
         }
         group.allow(guard);
         tokio::select! {

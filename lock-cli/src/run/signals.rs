@@ -1,7 +1,7 @@
 //! Signals are blocked and waited for, not handled. That leaves their dispositions as they were, so
 //! the command ignores what `lockctl` was told to ignore.
 
-use std::thread;
+use std::{fs, thread};
 
 use nix::sys::signal::{SigSet, Signal, Signal::*, raise};
 use tokio::sync::mpsc;
@@ -39,10 +39,20 @@ impl Signals {
             match self.next().await {
                 SIGTSTP => suffer(SIGTSTP),
                 SIGWINCH | SIGCONT | SIGCHLD => {}
+                signal if is_ignored(signal) => {}
                 signal => return signal,
             }
         }
     }
+}
+
+/// Whether our parent has us ignore `signal`, as `nohup` does. Only Linux tells.
+fn is_ignored(signal: Signal) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal as u8 - 1) & 1 == 1)
 }
 
 /// Lets `signal` do to this process what it would have done, had it not been caught.

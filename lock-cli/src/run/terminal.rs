@@ -6,8 +6,11 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{Signal, killpg},
-    unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp},
+    sys::{
+        signal::{Signal, killpg},
+        termios::{SetArg, Termios, tcgetattr, tcsetattr},
+    },
+    unistd::{Pid, getpgrp, getsid, tcgetpgrp, tcsetpgrp},
 };
 
 /// Dropping it takes the terminal back.
@@ -15,19 +18,31 @@ pub(super) struct Terminal {
     tty: File,
     command: Pid,
     wanted: bool,
+    /// As they were when the terminal was first lent. A command that is killed cannot restore them.
+    modes: Option<Termios>,
 }
 
 impl Terminal {
     pub(super) fn open(command: Pid) -> Option<Self> {
         // In a pipeline a pager may need the terminal, so the command gets it only when it asks.
         let wanted = io::stdin().is_terminal() && io::stdout().is_terminal();
-        Some(Self { tty: File::open("/dev/tty").ok()?, command, wanted })
+        Some(Self { tty: File::open("/dev/tty").ok()?, command, wanted, modes: None })
     }
 
-    pub(super) fn offer(&self) {
-        if self.wanted {
-            self.pass(getpgrp(), self.command);
+    pub(super) fn offer(&mut self) {
+        if self.wanted && tcgetpgrp(&self.tty) == Ok(getpgrp()) {
+            self.modes = self.modes.take().or_else(|| tcgetattr(&self.tty).ok());
+            let _ = tcsetpgrp(&self.tty, self.command);
         }
+    }
+
+    pub(super) fn is_lent(&self) -> bool {
+        tcgetpgrp(&self.tty) == Ok(self.command)
+    }
+
+    /// Leaves the modes as the command has set them.
+    pub(super) fn keep_modes(&mut self) {
+        self.modes = None;
     }
 
     /// Returns when the command may go on: at once if it only needs the terminal, and else after
@@ -35,21 +50,23 @@ impl Terminal {
     pub(super) fn command_stopped(&mut self, signal: Signal) {
         let asks = signal != Signal::SIGTSTP;
         self.wanted |= asks;
-        if !(asks && tcgetpgrp(&self.tty) == Ok(getpgrp())) {
-            self.pass(self.command, getpgrp());
+        // Without a shell above us, as under `ssh -t`, nobody would continue the job.
+        let has_shell = getsid(None) != Ok(getpgrp());
+        if has_shell && !(asks && tcgetpgrp(&self.tty) == Ok(getpgrp())) {
+            self.take_back();
             let _ = killpg(getpgrp(), Signal::SIGSTOP);
         }
     }
 
-    fn pass(&self, from: Pid, to: Pid) {
-        if tcgetpgrp(&self.tty) == Ok(from) {
-            let _ = tcsetpgrp(&self.tty, to);
-        }
+    fn take_back(&self) -> bool {
+        self.is_lent() && tcsetpgrp(&self.tty, getpgrp()).is_ok()
     }
 }
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        self.pass(self.command, getpgrp());
+        if let (true, Some(modes)) = (self.take_back(), &self.modes) {
+            let _ = tcsetattr(&self.tty, SetArg::TCSANOW, modes);
+        }
     }
 }
