@@ -26,7 +26,10 @@ mod config;
 
 pub use client::{Client, connect};
 pub use config::Config;
-pub use lock_core::*;
+pub use lock_core::{
+    DistributedLock, DistributedLockExt, Error, ErrorKind, Fairness, Guard, Holder, LockAdmin,
+    Loss, MemoryLock, Mode, Options, Owner, Request, Result, Status, Token, async_trait,
+};
 #[cfg(feature = "etcd")]
 pub use lock_etcd::EtcdLock;
 #[cfg(feature = "redis")]

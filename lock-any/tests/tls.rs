@@ -9,6 +9,9 @@ use lock_testkit::{Backend, Certificates, Setup};
 
 async fn only_the_right_certificates_connect(backend: Backend) {
     let (ours, theirs) = (Arc::new(Certificates::generate()), Certificates::generate());
+    // As a Windows editor saves it.
+    let saved = std::fs::read_to_string(ours.file("ca.crt")).unwrap().replace('\n', "\r\n");
+    std::fs::write(ours.file("windows.crt"), format!("\u{feff}{saved}")).unwrap();
     let ca = |from: &Certificates| format!("ca={}", from.file("ca.crt").display());
     let identity = |from: &Certificates| {
         format!(
@@ -21,7 +24,10 @@ async fn only_the_right_certificates_connect(backend: Backend) {
         let servers = Setup::new(backend).tls(ours.clone(), mutual).start();
         let (url, own) = (servers.tls_url(), if mutual { identity(&ours) } else { String::new() });
         let right = format!("{url}?{}&{own}", ca(&ours));
-        let (one, other) = (connect(&right).await.unwrap(), connect(&right).await.unwrap());
+        let (one, other) = (
+            connect(&right).await.unwrap(),
+            connect(&right.replace("ca.crt", "windows.crt")).await.unwrap(),
+        );
         let guard = one.lock("a").await.unwrap();
         let (next, released) = tokio::join!(other.lock("a"), guard.release());
         released.and(next.unwrap().release().await).unwrap();

@@ -8,7 +8,7 @@ use crate::Fairness;
 /// # use std::time::Duration;
 /// let options = lock_core::Options::new().with_ttl(Duration::from_secs(30)).with_namespace("shop");
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
     pub(crate) ttl: Option<Duration>,

@@ -1,6 +1,6 @@
 //! Redis has no sessions. Each entry expires by itself, and a renewal extends them all.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
@@ -210,20 +210,26 @@ impl RedisSession {
         let link = node.master.link().await?;
         // Neither a namespace nor an escaped name has a character that means something here.
         let pattern = format!("*{}*", queue::key(self.namespace(), prefix));
-        let (mut cursor, mut names) = ("0".to_owned(), Vec::new());
+        // For each name, whether its lock was seen, and not only its queue.
+        let (mut cursor, mut names) = ("0".to_owned(), HashMap::<String, bool>::new());
         loop {
             let scan = ["SCAN", &cursor, "MATCH", &pattern, "COUNT", "5000"];
             let (next, keys): (String, Vec<Vec<u8>>) =
                 link.request(self.context.timeouts.request, query(link.redis(), &scan)).await?;
-            let name = |key: &Vec<u8>| {
-                Some(queue::name_in(self.namespace(), str::from_utf8(key).ok()?)?.to_owned())
-            };
-            names.extend(keys.iter().filter_map(name));
+            for key in keys.iter().filter_map(|key| str::from_utf8(key).ok()) {
+                let Some(name) = queue::name_in(self.namespace(), key) else { continue };
+                *names.entry(name.to_owned()).or_default() |= !key.starts_with('{');
+            }
             if next == "0" {
-                return Ok(names);
+                break;
             }
             cursor = next;
         }
+        // A queue outlives its last entry if that expired.
+        let in_use = names.into_iter().map(|(name, held)| async move {
+            (held || self.read(&name).await.is_ok_and(|queue| !queue.is_empty())).then_some(name)
+        });
+        Ok(join_all(in_use).await.into_iter().flatten().collect())
     }
 
     async fn warnings_of(&self, node: &Node) -> Result<Vec<String>> {

@@ -127,6 +127,8 @@ fn garbage_blocks_or_fails_its_own_name_only() {
             assert!(client.try_lock("b").await.unwrap().is_none());
             guard.release().await.unwrap();
         }
+        cli(kit, "ZADD {NS:abandoned}:queue 1 nobody");
+        assert_eq!(client.list("aband").await.unwrap(), [""; 0]);
         for helper in ["queue", "entries", "members", "counter"] {
             cli(kit, &format!("RPUSH {{NS:{helper}}}:{helper} x"));
             let (broken, sound) = tokio::join!(client.lock_shared(helper), client.lock("sound"));

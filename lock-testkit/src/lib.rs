@@ -81,6 +81,7 @@ macro_rules! conformance {
         );
         $crate::tests!($lock, $site, conformance::admin:
             inspect_and_list_show_who_holds
+            inspections_that_nobody_polls_hold_up_nothing
             force_release_needs_the_holders_token
             force_release_spares_the_next_fair_holder_of_the_same_client
             evicted_holder_hands_nothing_on

@@ -5,7 +5,7 @@ use crate::{Error, Fairness, Options, Result};
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// The [`Options`] that every backend has, checked and with the defaults filled in.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
     /// The TTL to ask the server for.

@@ -33,6 +33,13 @@ pub async fn inspect_and_list_show_who_holds(kit: &Kit) {
     assert_eq!(operator.inspect("unused").await.unwrap().holders(), []);
 }
 
+pub async fn inspections_that_nobody_polls_hold_up_nothing(kit: &Kit) {
+    let client = kit.client("").await;
+    let mut parked: Vec<_> = (0..8).map(|_| client.inspect("a")).collect();
+    parked.retain_mut(|inspection| inspection.now_or_never().is_none());
+    soon(client.lock("b")).await.unwrap().release().await.unwrap();
+}
+
 pub async fn force_release_needs_the_holders_token(kit: &Kit) {
     let (client, operator) = (kit.client("ttl=4s").await, kit.client("").await);
     for mode in [Mode::Exclusive, Mode::Shared] {

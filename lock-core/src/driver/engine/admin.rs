@@ -6,8 +6,9 @@ use std::sync::{
 };
 
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Engine, Shared};
+use super::{Engine, RUNTIME_GONE, Shared};
 use crate::{
     Holder, Result, Status, Token,
     driver::{Session, Stored, name, record::Record, rule, timing::Backoff},
@@ -21,8 +22,10 @@ impl Engine {
     /// Dropping the future has no effect.
     pub async fn inspect(&self, name: &str) -> Result<Status> {
         name::validate(name)?;
-        let (shared, stored_name) = (self.shared(), &name::escape(name));
-        let queue = shared.ask(|session| async move { session.read(stored_name).await }).await;
+        let shared = self.shared();
+        let queue = shared
+            .ask(name::escape(name), |session, name| async move { session.read(&name).await })
+            .await;
         let mut status = Status::default();
         for (stored, holds) in with_grants(&queue.map_err(|error| shared.about(name, error))?) {
             let record = Record::parse(&stored.record);
@@ -53,8 +56,12 @@ impl Engine {
     ///
     /// Dropping the future has no effect.
     pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let (shared, stored_prefix) = (self.shared(), &name::escape_prefix(prefix));
-        let stored = shared.ask(|session| async move { session.names(stored_prefix).await }).await;
+        let shared = self.shared();
+        let stored = shared
+            .ask(name::escape_prefix(prefix), |session, prefix| async move {
+                session.names(&prefix).await
+            })
+            .await;
         let stored =
             stored.map_err(|error| error.context(format!("cannot list {}", shared.server)))?;
         let mut names: Vec<String> =
@@ -72,22 +79,25 @@ impl Engine {
     /// If the future is dropped, the holder may or may not have been removed.
     pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
         name::validate(name)?;
-        let (shared, stored_name) = (self.shared(), &name::escape(name));
-        let in_doubt = &AtomicBool::new(false);
-        let evict = |session: Arc<dyn Session>| async move {
+        let evict = move |session: Arc<dyn Session>,
+                          (name, in_doubt): (String, Arc<AtomicBool>)| async move {
             loop {
-                let queue = session.read(stored_name).await?;
+                let queue = session.read(&name).await?;
                 let holder =
                     with_grants(&queue).find(|(stored, holds)| *holds && carries(stored, token));
                 let Some((holder, _)) = holder else { return Ok(in_doubt.load(Relaxed)) };
                 in_doubt.store(true, Relaxed);
-                if session.evict(stored_name, holder).await? {
+                if session.evict(&name, holder).await? {
                     return Ok(true);
                 }
                 in_doubt.store(false, Relaxed);
             }
         };
-        shared.ask(evict).await.map_err(|error| shared.about(name, error))
+        let shared = self.shared();
+        shared
+            .ask((name::escape(name), Arc::default()), evict)
+            .await
+            .map_err(|error| shared.about(name, error))
     }
 
     /// See [`LockAdmin::close`](crate::LockAdmin::close).
@@ -108,26 +118,41 @@ impl Engine {
 }
 
 impl Shared {
-    /// Repeats `call` until it is answered or the request timeout is over.
-    async fn ask<T, F>(self: &Arc<Self>, call: impl Fn(Arc<dyn Session>) -> F) -> Result<T>
+    /// Repeats `call` until it is answered or the request timeout is over. It runs in a task, so
+    /// that a caller who stops polling holds up nothing that the client's other requests need.
+    async fn ask<A, T, F>(
+        self: &Arc<Self>,
+        argument: A,
+        call: impl Fn(Arc<dyn Session>, A) -> F + Send + Sync + 'static,
+    ) -> Result<T>
     where
-        F: Future<Output = Result<T>>,
+        A: Clone + Send + Sync + 'static,
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send,
     {
-        self.ensure_started()?;
-        let attempts = async {
-            let mut backoff = Backoff::new(self.settings.ttl);
+        let (runtime, shared) = (self.ensure_started()?, self.clone());
+        let attempts = async move {
+            let mut backoff = Backoff::new(shared.settings.ttl);
             loop {
-                self.state.lock().closed.clone().map_or(Ok(()), Err)?;
-                let live = self.live().await?;
-                match self.observe(&live, call(live.session.clone()).await) {
-                    Err(error) if error.is_transient() => backoff.pause().await,
+                shared.state.lock().closed.clone().map_or(Ok(()), Err)?;
+                let live = shared.live().await?;
+                match shared.observe(&live, call(live.session.clone(), argument.clone()).await) {
+                    Err(error) if error.is_transient() => {}
                     outcome => return outcome,
                 }
+                backoff.pause().await;
             }
         };
-        timeout(self.settings.request_timeout, attempts)
-            .await
-            .unwrap_or_else(|_| Err(self.no_answer()))
+        match timeout(
+            self.settings.request_timeout,
+            AbortOnDropHandle::new(runtime.spawn(attempts)),
+        )
+        .await
+        {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(_)) => Err(self.shut_down(RUNTIME_GONE)),
+            Err(_) => Err(self.no_answer()),
+        }
     }
 }
 

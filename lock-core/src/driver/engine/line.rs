@@ -352,7 +352,8 @@ impl Line {
             .get(&id)
             .is_some_and(|slot| slot.terms == Terms::Unfair || !slot.members.is_empty())
         {
-            for ticket in mem::take(&mut self.impatient) {
+            // Newest first: the backlog needs this slot as its blocker, members and all.
+            for ticket in mem::take(&mut self.impatient).into_iter().rev() {
                 self.lose_patience(ticket);
             }
         }

@@ -37,6 +37,7 @@ use crate::{Error, ErrorKind, Loss, Result};
 
 /// How many calls for entries may be under way. It keeps a burst from delaying the renewals.
 const MAX_IN_FLIGHT: usize = 128;
+const RUNTIME_GONE: &str = "the client's runtime has shut down";
 
 /// A client of one backend. Clones are the same client, which closes once they and all its guards
 /// have been dropped.
@@ -89,7 +90,7 @@ impl Engine {
     pub async fn connect(driver: impl Driver, server: String, settings: Settings) -> Result<Self> {
         let engine = Self::lazy(driver, server, settings);
         let shared = engine.shared();
-        let runtime = current_runtime()?;
+        current_runtime()?;
         let limit = shared.settings.request_timeout;
         let live = (timeout(limit, shared.open()).await)
             .unwrap_or_else(|_| Err(Error::unavailable(format!("no answer within {limit:?}"))))
@@ -98,7 +99,7 @@ impl Engine {
             tracing::warn!(server = shared.server, "{warning}");
         }
         shared.session.send_modify(|session| *session = Ok(live));
-        shared.start(runtime);
+        shared.ensure_started()?;
         Ok(engine)
     }
 
@@ -153,18 +154,18 @@ fn current_runtime() -> Result<Handle> {
 }
 
 impl Shared {
-    fn start(self: &Arc<Self>, runtime: Handle) {
-        if self.runtime.set(runtime).is_ok() {
+    /// Starts the watchdog if it is not running, and returns the client's runtime. The caller's own
+    /// timers need a runtime too.
+    fn ensure_started(self: &Arc<Self>) -> Result<&Handle> {
+        let (current, mut first) = (current_runtime()?, false);
+        let runtime = self.runtime.get_or_init(|| {
+            first = true;
+            current
+        });
+        if first {
             self.spawn(watchdog::run(self.clone()));
         }
-    }
-
-    fn ensure_started(self: &Arc<Self>) -> Result<()> {
-        let runtime = current_runtime()?;
-        if self.runtime.get().is_none() {
-            self.start(runtime);
-        }
-        Ok(())
+        Ok(runtime)
     }
 
     /// Runs a task that the client cannot do without. If it is dropped unfinished, because the
@@ -174,7 +175,7 @@ impl Shared {
         impl Drop for Vital {
             fn drop(&mut self) {
                 if let Some(shared) = self.0.take() {
-                    let error = shared.shut_down("the client's runtime has shut down");
+                    let error = shared.shut_down(RUNTIME_GONE);
                     shared.finish(Err(error));
                 }
             }

@@ -96,7 +96,7 @@ pub struct Tls {
 }
 
 /// A URL, taken apart and checked. It displays as its scheme, hosts and path.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Target {
     pub scheme: Scheme,
     pub hosts: Vec<Host>,

@@ -229,6 +229,34 @@ async fn deadline_is_kept_when_the_server_hangs() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn crowd_that_cannot_wait_is_refused_in_a_few_round_trips() {
+    let server = MemoryDriver::default();
+    let ((engine, _), (other, _)) = (client(&server, 0).await, client(&server, 0).await);
+    let _holder = other.acquire(Request::new("a")).await.unwrap();
+    for request in kinds() {
+        let (start, request) = (Instant::now(), request.with_timeout(Duration::ZERO));
+        let refusals =
+            futures_util::future::join_all((0..5000).map(|_| engine.acquire(request.clone())))
+                .await;
+        assert!(refusals.into_iter().all(|refusal| refusal.unwrap_err().kind() == ErrorKind::Busy));
+        assert!(start.elapsed() < ms(50), "{request:?} took {:?}", start.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn fair_crowd_shares_few_entries() {
+    let (engine, _) = client(&MemoryDriver::default(), 0).await;
+    let take = async || {
+        let guard = engine.acquire(Request::new("a")).await.unwrap();
+        sleep(ms(1)).await;
+        u64::from(guard.token()) >> 8
+    };
+    let mut sequences = futures_util::future::join_all((0..2000).map(|_| take())).await;
+    sequences.dedup();
+    assert!(sequences.len() < 20, "{} entries", sequences.len());
+}
+
+#[tokio::test(start_paused = true)]
 async fn unfair_entry_serves_at_most_256_grants() {
     let server = MemoryDriver::default();
     let (engine, _) = client(&server, 0).await;
