@@ -98,10 +98,12 @@ fn holder_is_told_of_lost_data_and_tokens_still_rise() {
 fn tokens_rise_while_the_servers_clock_is_behind_the_last_one() {
     plain().run(async |kit| {
         let client = kit.client("").await;
-        let ahead = (i64::from(client.lock("a").await.unwrap().token()) >> 8) + 3_600_000_000;
+        let cycle =
+            async || i64::from(client.with_lock("a", |token| async move { token }).await.unwrap());
+        let ahead = (cycle().await >> 8) + 3_600_000_000;
         cli(kit, &format!("SET {{NS:a}}:counter {ahead}"));
         for step in 1..4 {
-            assert_eq!(i64::from(client.lock("a").await.unwrap().token()), (ahead + step) << 8);
+            assert_eq!(cycle().await, (ahead + step) << 8);
         }
     });
 }

@@ -311,7 +311,8 @@ impl Servers {
         while !condition() {
             let exit_code = member.process.lock().as_mut().and_then(Process::exit_code);
             if exit_code.is_some() || Instant::now() > deadline {
-                let log = fs::read_to_string(member.home.join("log")).unwrap_or_default();
+                let log = fs::read(member.home.join("log")).unwrap();
+                let log = String::from_utf8_lossy(&log);
                 panic!(
                     "{:?} did not {what} (exit code {exit_code:?}). Its log:\n{log}",
                     self.backend()
