@@ -98,11 +98,10 @@ impl Recipe for Redis {
                     servers.cli(0, &["WAIT", "1", "100"]) == "1"
                 });
                 for sentinel in &members[2..] {
-                    // It would look for replicas only every ten seconds.
-                    ask(
-                        sentinel,
-                        "SENTINEL DEBUG info-period 200 publish-period 200 ping-period 200",
-                    );
+                    // It would look for replicas only every ten seconds. Much less than one would be too
+                    // little: it promotes no replica whose report is three periods old, and asks one that
+                    // has lost its master once a second.
+                    ask(sentinel, "SENTINEL DEBUG info-period 1000 publish-period 200");
                     servers.wait_for(sentinel, "find the others", || {
                         says(sentinel, "SENTINEL REPLICAS main", "\nok\r") == 1
                             && says(sentinel, "INFO sentinel", "sentinels=3") == 1
