@@ -1,15 +1,30 @@
 use std::time::Duration;
 
 use lock_core::{DistributedLockExt, ErrorKind};
+use tokio::time::sleep;
 
 use crate::{
     Kit, Servers,
-    wait::{is_renewed, soon},
+    wait::{eventually, is_renewed, soon},
 };
 
 const TTL: Duration = Duration::from_secs(12);
 
 type Fault = fn(&Servers, usize);
+
+/// A member that comes back may force an election, so for a moment there may be no leader, or two.
+async fn leader(servers: &Servers) -> usize {
+    let (mut seen, mut times) = (None, 0);
+    eventually("the cluster has a steady leader", async || {
+        let leader = servers.leader();
+        times = if leader.is_some() && leader == seen { times + 1 } else { 0 };
+        seen = leader;
+        sleep(Duration::from_millis(100)).await;
+        times == 10
+    })
+    .await;
+    seen.unwrap()
+}
 
 pub async fn cluster_survives_any_one_member_and_waits_for_a_quorum(kit: &Kit) {
     let servers = kit.servers();
@@ -25,7 +40,7 @@ pub async fn cluster_survives_any_one_member_and_waits_for_a_quorum(kit: &Kit) {
     for ((fault, repair), from_leader) in
         faults.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)])
     {
-        let victim = (servers.leader().unwrap() + from_leader) % 3;
+        let victim = (leader(servers).await + from_leader) % 3;
         fault(servers, victim);
         for (_, client) in &holders {
             let guard = soon(client.lock("a")).await.unwrap();
@@ -34,14 +49,10 @@ pub async fn cluster_survives_any_one_member_and_waits_for_a_quorum(kit: &Kit) {
         futures_util::future::join_all(holders.iter().map(|(guard, _)| is_renewed(guard, TTL)))
             .await;
         repair(servers, victim);
-        crate::eventually("the cluster is whole again", async || {
-            servers.wait_until_serving();
-            servers.leader().is_some_and(|leader| leader != victim)
-        })
-        .await;
+        servers.wait_until_serving();
     }
 
-    let (leader, client) = (servers.leader().unwrap(), &holders[0].1);
+    let (leader, client) = (leader(servers).await, &holders[0].1);
     let followers = [(leader + 1) % 3, (leader + 2) % 3];
     followers.into_iter().for_each(|member| servers.kill(member));
     let refused = client.lock_timeout("b", Duration::from_secs(2)).await.unwrap_err();
