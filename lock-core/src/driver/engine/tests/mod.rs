@@ -8,6 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
     task::JoinSet,
@@ -235,9 +236,7 @@ async fn crowd_that_cannot_wait_is_refused_in_a_few_round_trips() {
     let _holder = other.acquire(Request::new("a")).await.unwrap();
     for request in kinds() {
         let (start, request) = (Instant::now(), request.with_timeout(Duration::ZERO));
-        let refusals =
-            futures_util::future::join_all((0..5000).map(|_| engine.acquire(request.clone())))
-                .await;
+        let refusals = join_all((0..5000).map(|_| engine.acquire(request.clone()))).await;
         assert!(refusals.into_iter().all(|refusal| refusal.unwrap_err().kind() == ErrorKind::Busy));
         assert!(start.elapsed() < ms(50), "{request:?} took {:?}", start.elapsed());
     }
@@ -251,9 +250,32 @@ async fn fair_crowd_shares_few_entries() {
         sleep(ms(1)).await;
         u64::from(guard.token()) >> 8
     };
-    let mut sequences = futures_util::future::join_all((0..2000).map(|_| take())).await;
+    let mut sequences = join_all((0..2000).map(|_| take())).await;
     sequences.dedup();
     assert!(sequences.len() < 20, "{} entries", sequences.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn crowd_moves_up_to_the_server_only_while_half_the_window_is_free() {
+    for (early, on_the_server) in [(1, 256), (128, 256), (129, 129), (200, 200)] {
+        let server = MemoryDriver::default();
+        let ((engine, _), (other, _)) = (client(&server, 0).await, client(&server, 0).await);
+        let holder = other.acquire(Request::new("a")).await.unwrap();
+        let mut waiters = JoinSet::new();
+        // The second wave arrives while the first is on its way to the server.
+        for wave in [early, 1000] {
+            let engine = engine.clone();
+            waiters.spawn(async move {
+                let take = async || drop(engine.acquire(Request::new("a")).await.unwrap());
+                tokio::task::unconstrained(join_all((0..wave).map(|_| take()))).await;
+            });
+            sleep(ms(1)).await;
+        }
+        sleep(ms(100)).await;
+        assert_eq!(other.inspect("a").await.unwrap().waiting(), on_the_server);
+        drop(holder);
+        waiters.join_all().await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -261,7 +283,7 @@ async fn unfair_entry_serves_at_most_256_grants() {
     let server = MemoryDriver::default();
     let (engine, _) = client(&server, 0).await;
     let take = async || u64::from(engine.acquire(kinds()[1].clone()).await.unwrap().token());
-    let mut tokens = futures_util::future::join_all((0..300).map(|_| take())).await;
+    let mut tokens = join_all((0..300).map(|_| take())).await;
     tokens.sort_unstable();
     assert_eq!((tokens[255] - tokens[0], tokens[256] & 0xff), (255, 0));
     sleep(ms(10)).await;
