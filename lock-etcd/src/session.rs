@@ -14,7 +14,7 @@ use lock_core::{
     Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
-        support::{Batcher, Hosts, Link, Redial, Target, Timeouts},
+        support::{Batcher, Crew, Hosts, Link, Redial, Target, Timeouts},
     },
 };
 
@@ -32,13 +32,18 @@ const LANES: usize = 2;
 pub(crate) struct EtcdDriver {
     target: Arc<Target>,
     hosts: Arc<Hosts>,
+    crew: Crew,
 }
 
 impl EtcdDriver {
-    pub(crate) fn new(target: Target) -> Result<Self> {
+    pub(crate) fn new(target: Target, crew: Crew) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
         target.refuse_tls()?;
-        Ok(Self { hosts: Arc::new(Hosts::new(target.hosts.clone())), target: Arc::new(target) })
+        Ok(Self {
+            hosts: Arc::new(Hosts::new(target.hosts.clone())),
+            target: Arc::new(target),
+            crew,
+        })
     }
 }
 
@@ -60,10 +65,12 @@ impl Driver for EtcdDriver {
 
         // Apart, since a full server refuses every transaction that has a put in it.
         let (for_joins, for_leaves) = (server.clone(), server.clone());
-        let joins = Batcher::spawn(LANES, OPS_PER_TXN / 2, move |joins| {
+        let joins = Batcher::spawn(&self.crew, LANES, OPS_PER_TXN / 2, move |joins| {
             for_joins.clone().join(lease, joins)
         });
-        let leaves = Batcher::spawn(LANES, OPS_PER_TXN, move |keys| for_leaves.clone().leave(keys));
+        let leaves = Batcher::spawn(&self.crew, LANES, OPS_PER_TXN, move |keys| {
+            for_leaves.clone().leave(keys)
+        });
         Ok(Arc::new(EtcdSession {
             server,
             lease,
@@ -83,7 +90,7 @@ struct Server {
 
 impl Server {
     async fn link(&self) -> Result<Arc<Link<Connection>>> {
-        let EtcdDriver { target, hosts } = &self.driver;
+        let EtcdDriver { target, hosts, .. } = &self.driver;
         self.redial.get(hosts, |host, severed| Connection::dial(target, host, severed)).await
     }
 

@@ -12,7 +12,7 @@ use lock_core::{
     driver::support::{Host, Hosts, Redial},
 };
 use parking_lot::Mutex;
-use redis::{AsyncConnectionConfig, Value, from_redis_value_ref};
+use redis::{Value, from_redis_value_ref};
 use tokio::{sync::mpsc, time::sleep};
 
 use crate::{
@@ -66,9 +66,7 @@ impl Cluster {
         let mut hosts: Vec<Host> = self.map.lock().1.keys().cloned().collect();
         hosts.extend(target.hosts.iter().cloned());
         let ask = |host: Host, _| async move {
-            let redis =
-                open(target, target.credentials.as_ref(), 0, &host, AsyncConnectionConfig::new())
-                    .await?;
+            let redis = open(target, target.credentials.as_ref(), &host).await?;
             let rows: Vec<Value> = query(redis, &["CLUSTER", "SLOTS"]).await?;
             let layout: Layout = rows.iter().filter_map(|row| parse_range(row, &host)).collect();
             match layout.is_empty() {

@@ -1,20 +1,22 @@
 //! One connection to one server. The crate's own reconnecting connections miss silent links and
 //! demoted masters, and its cluster client sends commands twice.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, time::Duration};
 
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Batcher, Credentials, Host, Scheme, Target},
+    driver::support::{Batcher, Credentials, Crew, Host, Scheme, Target, wrap},
 };
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo,
     ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, Value, aio::MultiplexedConnection,
     cmd, io::tcp::TcpSettings,
 };
+use tokio::net::{TcpStream, lookup_host};
 use tokio_util::sync::CancellationToken;
 
-use crate::{error::classify, wakeups::Wakeups};
+use crate::{error::classify, node::Context};
 
 /// A connection to a master, which also carries the session's wake-ups.
 pub(crate) struct Connection {
@@ -28,12 +30,12 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) async fn dial(
-        target: &Target,
-        wakeups: Arc<Wakeups>,
-        patience: Duration,
+        context: &Context,
         host: Host,
         severed: CancellationToken,
     ) -> Result<Self> {
+        let Context { target, crew, timeouts, .. } = context;
+        let (wakeups, patience) = (context.wakeups.clone(), timeouts.patience);
         let (channel, link) = (wakeups.channel.clone(), severed.clone());
         let config = AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
             match (push.kind, push.data.get(1)) {
@@ -45,7 +47,11 @@ impl Connection {
             }
             Ok::<(), ()>(())
         });
-        let mut redis = open(target, target.credentials.as_ref(), target.db, &host, config).await?;
+        let client = client(target, target.credentials.as_ref(), target.db, &host)?;
+        let mut redis = match target.tls {
+            None => open_on_crew(crew, &client, &host, config, severed.clone()).await?,
+            Some(_) => open_with(&client, config).await?,
+        };
         expect_master(target.scheme, &mut redis).await?;
         let subscribed = match redis.subscribe(channel).await.map_err(classify) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => false,
@@ -54,18 +60,11 @@ impl Connection {
         let mut confirmer = None;
         if target.replicas > 0 {
             // WAIT blocks its connection, so it gets one of its own.
-            let second = open(
-                target,
-                target.credentials.as_ref(),
-                target.db,
-                &host,
-                AsyncConnectionConfig::new(),
-            )
-            .await?;
+            let second = open_with(&client, AsyncConnectionConfig::new()).await?;
             let replicas = target.replicas;
             let confirm =
                 move |keys| confirm(second.clone(), keys, replicas, patience / 3, severed.clone());
-            confirmer = Some(Batcher::spawn(1, usize::MAX, confirm));
+            confirmer = Some(Batcher::spawn(crew, 1, usize::MAX, confirm));
         }
         Ok(Self { host, redis, subscribed, confirmer })
     }
@@ -106,14 +105,64 @@ async fn confirm(
     Ok(vec![Ok(()); keys.len()])
 }
 
-/// A bare connection, without timeouts: its link sets those.
+/// A bare connection to database 0.
 pub(crate) async fn open(
+    target: &Target,
+    credentials: Option<&Credentials>,
+    host: &Host,
+) -> Result<MultiplexedConnection> {
+    open_with(&client(target, credentials, 0, host)?, AsyncConnectionConfig::new()).await
+}
+
+async fn open_with(
+    client: &Client,
+    config: AsyncConnectionConfig,
+) -> Result<MultiplexedConnection> {
+    client.get_multiplexed_async_connection_with_config(&untimed(config)).await.map_err(classify)
+}
+
+/// The crate would run the connection in a task of its own. It leaves that to us only if we bring
+/// the stream, which we do where there is no TLS.
+async fn open_on_crew(
+    crew: &Crew,
+    client: &Client,
+    host: &Host,
+    config: AsyncConnectionConfig,
+    severed: CancellationToken,
+) -> Result<MultiplexedConnection> {
+    let stream = tcp(host).await.map_err(|error| wrap(ErrorKind::Unavailable, error))?;
+    let settings = client.get_connection_info().redis_settings();
+    let opened = MultiplexedConnection::new_with_config(settings, stream, untimed(config)).await;
+    let (redis, running) = opened.map_err(classify)?;
+    crew.spawn(severed.run_until_cancelled_owned(running).map(drop));
+    Ok(redis)
+}
+
+/// Tries all of the host's addresses at once.
+async fn tcp(host: &Host) -> io::Result<TcpStream> {
+    let addresses = lookup_host((&*host.name, host.port)).await?;
+    let mut attempts: FuturesUnordered<_> = addresses.map(TcpStream::connect).collect();
+    let mut failure = io::Error::other("the host has no address");
+    while let Some(attempt) = attempts.next().await {
+        match attempt {
+            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+/// A connection's link sets its timeouts.
+fn untimed(config: AsyncConnectionConfig) -> AsyncConnectionConfig {
+    config.set_connection_timeout(None).set_response_timeout(None)
+}
+
+fn client(
     target: &Target,
     credentials: Option<&Credentials>,
     db: u32,
     host: &Host,
-    config: AsyncConnectionConfig,
-) -> Result<MultiplexedConnection> {
+) -> Result<Client> {
     let mut settings = RedisConnectionInfo::default()
         .set_protocol(ProtocolVersion::RESP3)
         .set_db(db.into())
@@ -147,12 +196,7 @@ pub(crate) async fn open(
         }
         _ => Client::open(info),
     };
-    let config = config.set_connection_timeout(None).set_response_timeout(None);
-    client
-        .map_err(classify)?
-        .get_multiplexed_async_connection_with_config(&config)
-        .await
-        .map_err(classify)
+    client.map_err(classify)
 }
 
 pub(crate) async fn query<T: FromRedisValue>(

@@ -5,7 +5,7 @@ use std::{slice, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use lock_core::{
     Error, Result,
-    driver::support::{Batcher, Host, Hosts, Link, Redial, Target, Timeouts},
+    driver::support::{Batcher, Crew, Host, Hosts, Link, Redial, Target, Timeouts},
 };
 use redis::Value;
 
@@ -24,6 +24,7 @@ pub(crate) const OPS_PER_CALL: usize = 250;
 /// What all of a session's nodes share.
 pub(crate) struct Context {
     pub(crate) target: Arc<Target>,
+    pub(crate) crew: Crew,
     pub(crate) timeouts: Timeouts,
     pub(crate) caller: Caller,
     pub(crate) wakeups: Arc<Wakeups>,
@@ -47,14 +48,15 @@ impl Node {
         let redial = Redial::new(context.timeouts);
         let master = Arc::new(Master { context, hosts: Hosts::new(vec![host]), sentinels, redial });
         let sender = master.clone();
-        let batcher = Batcher::spawn(LANES, OPS_PER_CALL, move |ops: Vec<Op>| {
-            let master = sender.clone();
-            async move {
-                let link = master.link().await?;
-                let replies = master.send(&link, master.context.timeouts.request, &ops).await?;
-                Ok(replies.into_iter().map(|reply| Ok((reply?, link.clone()))).collect())
-            }
-        });
+        let batcher =
+            Batcher::spawn(&master.context.crew, LANES, OPS_PER_CALL, move |ops: Vec<Op>| {
+                let master = sender.clone();
+                async move {
+                    let link = master.link().await?;
+                    let replies = master.send(&link, master.context.timeouts.request, &ops).await?;
+                    Ok(replies.into_iter().map(|reply| Ok((reply?, link.clone()))).collect())
+                }
+            });
         Arc::new(Self { master, batcher })
     }
 
@@ -72,13 +74,12 @@ pub(crate) struct Master {
 
 impl Master {
     pub(crate) async fn link(&self) -> Result<Arc<Link<Connection>>> {
-        let Context { target, timeouts, wakeups, .. } = &*self.context;
         let dial = |host, severed| async move {
             let host = match &self.sentinels {
                 Some(sentinels) => sentinels.master().await?,
                 None => host,
             };
-            Connection::dial(target, wakeups.clone(), timeouts.patience, host, severed).await
+            Connection::dial(&self.context, host, severed).await
         };
         self.redial.get(&self.hosts, dial).await
     }

@@ -11,7 +11,7 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::support::{Host, Hosts, Redial},
 };
-use redis::{AsyncConnectionConfig, aio::MultiplexedConnection};
+use redis::aio::MultiplexedConnection;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
@@ -62,9 +62,7 @@ impl Sentinels {
     ) -> Result<(u64, Host)> {
         let Context { target, timeouts, .. } = &*self.context;
         let credentials = target.sentinel_credentials.as_ref();
-        let dial = |host, _| async move {
-            open(target, credentials, 0, &host, AsyncConnectionConfig::new()).await
-        };
+        let dial = |host, _| async move { open(target, credentials, &host).await };
         let (link, name) = (redial.get(hosts, dial).await?, target.path.concat());
         link.request(timeouts.patience, async {
             let address: Option<(String, u16)> =

@@ -8,7 +8,7 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
-        support::{Link, Scheme, Target, Timeouts},
+        support::{Crew, Link, Scheme, Target, Timeouts},
     },
 };
 use parking_lot::Mutex;
@@ -26,13 +26,14 @@ use crate::{
 
 pub(crate) struct RedisDriver {
     target: Arc<Target>,
+    crew: Crew,
 }
 
 impl RedisDriver {
-    pub(crate) fn new(target: Target) -> Result<Self> {
+    pub(crate) fn new(target: Target, crew: Crew) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
         target.refuse_tls()?;
-        Ok(Self { target: Arc::new(target) })
+        Ok(Self { target: Arc::new(target), crew })
     }
 }
 
@@ -44,7 +45,8 @@ impl Driver for RedisDriver {
         let in_cluster = *scheme == Scheme::RedisCluster;
         let caller = Caller { ttl: settings.ttl, channel: wakeups.channel.clone(), in_cluster };
         let timeouts = Timeouts::new(settings, settings.ttl);
-        let context = Arc::new(Context { target: self.target.clone(), timeouts, caller, wakeups });
+        let (target, crew) = (self.target.clone(), self.crew.clone());
+        let context = Arc::new(Context { target, crew, timeouts, caller, wakeups });
         let topology = match hosts.first() {
             Some(host) if !in_cluster => {
                 let sentinels =

@@ -11,7 +11,7 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::{
         Driver, Entry, EntryId, Place, Renewal, Roster, Session, Standing, Stored,
-        support::{Hosts, Link, Redial, Target, Timeouts, shrink},
+        support::{Crew, Hosts, Link, Redial, Target, Timeouts, shrink},
     },
 };
 use parking_lot::Mutex;
@@ -34,7 +34,7 @@ pub(crate) struct ZkDriver {
 }
 
 impl ZkDriver {
-    pub(crate) fn new(target: Target) -> Result<Self> {
+    pub(crate) fn new(target: Target, _: Crew) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
         target.refuse_tls()?;
         Ok(Self { hosts: Arc::new(Hosts::new(target.hosts.clone())), target: Arc::new(target) })

@@ -116,12 +116,5 @@ macro_rules! wrap_engine {
                 self.0.close().await
             }
         }
-
-        #[doc(hidden)]
-        impl From<$lock> for $crate::driver::Engine {
-            fn from(lock: $lock) -> Self {
-                lock.0
-            }
-        }
     };
 }

@@ -130,7 +130,7 @@ impl Shared {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send,
     {
-        let (runtime, shared) = (self.ensure_started()?, self.clone());
+        let (runtime, shared) = (self.ensure_started()?.runtime(), self.clone());
         let attempts = async move {
             let mut backoff = Backoff::new(shared.settings.ttl);
             loop {

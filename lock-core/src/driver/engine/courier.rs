@@ -1,4 +1,4 @@
-//! The task that takes one entry from join to withdrawal. It outlives the callers, which is what
+//! The job that takes one entry from join to withdrawal. It outlives the callers, which is what
 //! makes every request cancel-safe.
 
 use std::{sync::Arc, time::Duration};

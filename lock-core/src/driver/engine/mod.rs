@@ -1,7 +1,7 @@
 //! All policy, written once for every backend.
 //!
 //! A request waits in its name's [`line`], a state machine without I/O. The line groups requests
-//! into [`slot`]s, and for each slot a [`courier`] task takes one entry from join to withdrawal,
+//! into [`slot`]s, and for each slot a [`courier`] takes one entry from join to withdrawal,
 //! whatever becomes of the callers. The [`watchdog`] task keeps a session open and renewed.
 
 mod acquire;
@@ -23,16 +23,19 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
-    runtime::Handle,
     sync::{Notify, Semaphore, watch},
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 
 use self::{line::Line, watchdog::Live};
-use super::{Driver, Settings, support::shrink};
+use super::{
+    Driver, Settings,
+    support::{Crew, current_runtime, shrink},
+};
 use crate::{Error, ErrorKind, Loss, Result};
 
 /// How many calls for entries may be under way. It keeps a burst from delaying the renewals.
@@ -58,7 +61,7 @@ struct Shared {
     /// For messages: the URL, without credentials or settings.
     server: String,
     settings: Settings,
-    runtime: OnceLock<Handle>,
+    crew: OnceLock<Crew>,
     state: Mutex<State>,
     /// The current session, or why there is none.
     session: watch::Sender<Result<Arc<Live>>>,
@@ -88,9 +91,11 @@ impl Engine {
     ///
     /// If the future is dropped, a session that it had opened expires.
     pub async fn connect(driver: impl Driver, server: String, settings: Settings) -> Result<Self> {
-        let engine = Self::lazy(driver, server, settings);
-        let shared = engine.shared();
-        current_runtime()?;
+        Self::lazy(driver, server, settings).open(Crew::start()?).await
+    }
+
+    pub(super) async fn open(self, crew: Crew) -> Result<Self> {
+        let shared = self.shared();
         let limit = shared.settings.request_timeout;
         let live = (timeout(limit, shared.open()).await)
             .unwrap_or_else(|_| Err(Error::unavailable(format!("no answer within {limit:?}"))))
@@ -99,8 +104,8 @@ impl Engine {
             tracing::warn!(server = shared.server, "{warning}");
         }
         shared.session.send_modify(|session| *session = Ok(live));
-        shared.ensure_started()?;
-        Ok(engine)
+        shared.start(crew);
+        Ok(self)
     }
 
     /// A client that starts on the runtime of its first use.
@@ -109,7 +114,7 @@ impl Engine {
             driver: Box::new(driver),
             server,
             settings,
-            runtime: OnceLock::new(),
+            crew: OnceLock::new(),
             state: Mutex::default(),
             session: watch::Sender::new(Err(Error::unavailable("not connected yet"))),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
@@ -146,32 +151,40 @@ impl fmt::Debug for Engine {
     }
 }
 
-fn current_runtime() -> Result<Handle> {
-    Handle::try_current().map_err(|_| {
-        let message = "a lock client needs a Tokio runtime; without one, use lock_any::blocking";
-        Error::new(ErrorKind::Other, message)
-    })
-}
-
 impl Shared {
-    /// Starts the watchdog if it is not running, and returns the client's runtime. The caller's own
-    /// timers need a runtime too.
-    fn ensure_started(self: &Arc<Self>) -> Result<&Handle> {
-        let (current, mut first) = (current_runtime()?, false);
-        let runtime = self.runtime.get_or_init(|| {
-            first = true;
-            current
-        });
-        if first {
-            self.spawn(watchdog::run(self.clone()));
+    /// Starts a lazy client on its first use. The caller's own timers need a runtime in any case.
+    fn ensure_started(self: &Arc<Self>) -> Result<&Crew> {
+        match self.crew.get() {
+            Some(crew) => current_runtime().map(|_| crew),
+            None => Ok(self.start(Crew::start()?)),
         }
-        Ok(runtime)
     }
 
-    /// Runs a task that the client cannot do without. If it is dropped unfinished, because the
+    fn start(self: &Arc<Self>, crew: Crew) -> &Crew {
+        let mut first = false;
+        let crew = self.crew.get_or_init(|| {
+            first = true;
+            crew
+        });
+        if first {
+            // A task of its own, so that it does not wait behind a burst of couriers.
+            crew.runtime().spawn(self.vital(watchdog::run(self.clone())));
+        }
+        crew
+    }
+
+    /// Wraps a job that the client cannot do without. If it is dropped unfinished, because the
     /// runtime shuts down, every guard ends and the client is closed.
-    fn spawn(self: &Arc<Self>, task: impl Future<Output = ()> + Send + 'static) {
+    fn vital<F: Future<Output = ()>>(
+        self: &Arc<Self>,
+        job: F,
+    ) -> impl Future<Output = ()> + use<F> {
         struct Vital(Option<Arc<Shared>>);
+        impl Vital {
+            fn done(mut self) {
+                self.0 = None;
+            }
+        }
         impl Drop for Vital {
             fn drop(&mut self) {
                 if let Some(shared) = self.0.take() {
@@ -180,14 +193,8 @@ impl Shared {
                 }
             }
         }
-        let mut vital = Vital(Some(self.clone()));
-        if let Some(runtime) = self.runtime.get() {
-            runtime.spawn(async move {
-                task.await;
-                vital.0 = None;
-                drop(vital);
-            });
-        }
+        let vital = Vital(Some(self.clone()));
+        job.map(|()| vital.done())
     }
 
     /// Changes the line of `name`, if there is one. It spawns nothing, so `Drop` may call it.
@@ -213,8 +220,9 @@ impl Shared {
     }
 
     fn dispatch(self: &Arc<Self>, orders: Vec<line::Order>) {
+        let Some(crew) = self.crew.get() else { return };
         for order in orders {
-            self.spawn(courier::run(self.clone(), order));
+            crew.spawn(self.vital(courier::run(self.clone(), order)));
         }
     }
 

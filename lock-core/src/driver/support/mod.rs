@@ -2,6 +2,7 @@
 //! in any release.
 
 mod batch;
+mod crew;
 pub mod label;
 mod redial;
 #[cfg(feature = "tls")]
@@ -10,10 +11,13 @@ pub mod tls;
 use std::{collections::HashMap, error, hash::Hash};
 
 pub use batch::Batcher;
+pub use crew::Crew;
+pub(super) use crew::current_runtime;
 pub use redial::{Hosts, Link, Redial, Timeouts};
 
 pub use super::url::{Credentials, Host, Scheme, Target, Tls};
-use crate::{Error, ErrorKind};
+use super::{Driver, Engine};
+use crate::{Error, ErrorKind, Options, Result};
 
 /// Gives a driver's public type its traits and its constructors.
 #[doc(hidden)]
@@ -39,15 +43,31 @@ macro_rules! connect_by_url {
             ///
             /// If the future is dropped, a session that it had opened expires.
             pub async fn connect_with(url: &str, options: $crate::Options) -> $crate::Result<Self> {
-                let target =
-                    $crate::driver::support::Target::parse(url, options)?.require(&$schemes)?;
-                let (server, settings) = (target.to_string(), target.settings.clone());
-                $crate::driver::Engine::connect(<$driver>::new(target)?, server, settings)
+                $crate::driver::support::connect(url, options, &$schemes, <$driver>::new)
                     .await
                     .map(Self)
             }
         }
+
+        #[doc(hidden)]
+        impl From<$lock> for $crate::driver::Engine {
+            fn from(lock: $lock) -> Self {
+                lock.0
+            }
+        }
     };
+}
+
+/// Connects with a driver that may put jobs of its own on the engine's crew.
+pub async fn connect<D: Driver>(
+    url: &str,
+    options: Options,
+    schemes: &[Scheme],
+    driver: impl FnOnce(Target, Crew) -> Result<D>,
+) -> Result<Engine> {
+    let (target, crew) = (Target::parse(url, options)?.require(schemes)?, Crew::start()?);
+    let (server, settings) = (target.to_string(), target.settings.clone());
+    Engine::lazy(driver(target, crew.clone())?, server, settings).open(crew).await
 }
 
 /// Gives back the memory of a map that was once much larger.
