@@ -18,6 +18,7 @@ use tokio::{sync::mpsc, time::sleep};
 use crate::{
     connection::{open, query},
     node::{Context, Node},
+    queue,
 };
 
 const SLOTS: u16 = 16384;
@@ -41,7 +42,8 @@ impl Cluster {
     }
 
     /// An escaped name has no braces, so the whole key is hashed, as its helpers' tag is.
-    pub(crate) fn node(&self, key: &str) -> Result<Arc<Node>> {
+    pub(crate) fn node(&self, name: &str) -> Result<Arc<Node>> {
+        let key = queue::key(&self.context.caller.namespace, name);
         let slot = crc16::State::<crc16::XMODEM>::calculate(key.as_bytes()) % SLOTS;
         let (layout, nodes) = &*self.map.lock();
         let owner = layout.iter().find(|(slots, _)| slots.contains(&slot));

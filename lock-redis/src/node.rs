@@ -1,6 +1,6 @@
 //! One master: the only one, the one that Sentinel names, or one of a cluster's.
 
-use std::{slice, sync::Arc, time::Duration};
+use std::{pin::pin, slice, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use lock_core::{
@@ -16,10 +16,9 @@ use crate::{
     wakeups::Wakeups,
 };
 
-/// Script calls under way at once: one runs while the next travels.
-const LANES: usize = 2;
-/// Keeps one call from blocking the server for more than a few milliseconds.
-pub(crate) const OPS_PER_CALL: usize = 250;
+/// Several small batches let the server run one while the client works on the replies to another.
+const LANES: usize = 4;
+const OPS_PER_BATCH: usize = 32;
 
 /// What all of a session's nodes share.
 pub(crate) struct Context {
@@ -49,7 +48,7 @@ impl Node {
         let master = Arc::new(Master { context, hosts: Hosts::new(vec![host]), sentinels, redial });
         let sender = master.clone();
         let batcher =
-            Batcher::spawn(&master.context.crew, LANES, OPS_PER_CALL, move |ops: Vec<Op>| {
+            Batcher::spawn(&master.context.crew, LANES, OPS_PER_BATCH, move |ops: Vec<Op>| {
                 let master = sender.clone();
                 async move {
                     let link = master.link().await?;
@@ -94,7 +93,7 @@ impl Master {
         let caller = &self.context.caller;
         if !caller.in_cluster {
             // A demoted master refuses writes for as long as we stay connected to it.
-            let replies = link.request(limit, caller.call(link.redis(), ops)).await?;
+            let replies = link.request(limit, pin!(caller.call(link.redis(), ops))).await?;
             return Ok(replies.into_iter().map(|reply| link.sever_if_unavailable(reply)).collect());
         }
         let calls = join_all(ops.iter().map(|op| caller.call(link.redis(), slice::from_ref(op))));

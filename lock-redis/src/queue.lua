@@ -7,63 +7,87 @@
 --   members  zset    the group's ids, at their expiry
 --   counter  string  the last sequence
 --
--- ARGV is ttl and channel, and then verb, id, mode and record for each operation.
--- A sequence has 16 digits, of which Lua would print 14, so it is kept as text.
+-- ARGV is ttl and channel, and then verb, id and record for each operation; the verb of a join is
+-- its mode. An entry that holds gets its sequence as the reply, one that waits "<sequence> <wait>",
+-- and one that is gone 0. Lua would print only 14 of a sequence's 16 digits, so it is kept as text.
 
-local GONE, HELD, WAITING = 0, 1, 2
-local GROUP = 'lock-any/1 group'
-local FOREIGN_POLL = 200
-local call, format = redis.call, string.format
-local ttl, channel = tonumber(ARGV[1]), ARGV[2]
-local lock, queue, entries, members, counter
-local micros, millis
+local call, clock = redis.call, nil
 
-local function now()
-  if not millis then
+-- The time of this call, in microseconds.
+local function micros()
+  if not clock then
     local time = call('TIME')
-    micros = time[1] * 1000000 + time[2]
-    millis = (micros - micros % 1000) / 1000
+    clock = time[1] .. string.sub('00000' .. time[2], -6)
   end
-  return millis
+  return clock
 end
 
 -- The clock keeps sequences rising when the counter has expired or been lost.
-local function next_sequence()
-  now()
-  local sequence = format('%.0f', micros)
-  local last = tonumber(call('SET', counter, sequence, 'PX', ARGV[1], 'GET'))
-  if last and last >= micros and last < 2 ^ 53 then
-    sequence = format('%.0f', last + 1)
+local function next_sequence(counter, ttl)
+  local sequence = micros()
+  local last = call('SET', counter, sequence, 'PX', ttl, 'GET')
+  if last and last >= sequence and #last == #sequence and (tonumber(last) or 2 ^ 53) < 2 ^ 53 then
+    sequence = string.format('%.0f', last + 1)
     call('SET', counter, sequence, 'PXAT', math.ceil(last / 1000) + ttl)
   end
   return sequence
 end
 
+-- What most operations are: an exclusive join or release, among exclusive entries that are alive.
+-- It does what the rest of this file would, and returns nothing in any other case. It comes first
+-- because Redis builds each function anew on every call, which costs as much as the commands do.
+local function shortcut(keys, at, ttl, channel, verb, id, record)
+  local lock, queue, entries, own = keys[at], keys[at + 1], keys[at + 2], 'lock-any/1 ' .. id .. ' '
+  if verb == 'x' then
+    local left, sequence = call('PTTL', queue), next_sequence(keys[at + 4], ttl)
+    if left == -2 and call('SET', lock, own .. sequence .. ' ' .. record, 'NX', 'PX', ttl) then
+      return sequence + 0
+    end
+    local owner, wait = string.match(call('GET', lock) or '', '^lock%-any/1 (%x+) %d+ '), call('PTTL', lock)
+    if not owner or owner == id or wait < 0 then return end
+    local expiry, expiring = string.sub(micros(), 1, -4) + ttl, left < ttl + 0
+    local entry = expiry .. ' ' .. ttl .. ' ' .. sequence .. ' x w ' .. channel .. ' ' .. record
+    if call('HSETNX', entries, id, entry) == 0 then return end
+    if expiring then call('PEXPIRE', entries, 2 * ttl) end
+    call('ZADD', queue, sequence, id)
+    if expiring then call('PEXPIRE', queue, 2 * ttl) end
+    return string.format('%s %d', sequence, wait + 1)
+  elseif verb == 'leave' and string.sub(call('GET', lock) or '', 1, #own) == own then
+    if call('EXISTS', queue) == 0 then return call('DEL', lock) end
+    local heir = call('ZRANGE', queue, '0', '0')[1]
+    local expiry, its_ttl, sequence, wakes, its_record =
+      string.match(call('HGET', entries, heir) or '', '^(%d+) (%d+) (%d+) x w (%S+) (.*)')
+    if not expiry or expiry - micros() / 1000 <= its_ttl / 2 then return end
+    call('ZREM', queue, heir)
+    call('HDEL', entries, heir)
+    local grant = heir .. ' ' .. sequence
+    call('SET', lock, 'lock-any/1 ' .. grant .. ' ' .. its_record, 'PXAT', expiry)
+    redis.pcall('PUBLISH', wakes, grant)
+    return 1
+  end
+end
+
+-- A lone operation's reply is not wrapped in an array.
+local keys, args = KEYS, ARGV
+local count, replies, finished = (#args - 2) / 3, {}, true
+for n = 1, count do
+  local ok, reply = pcall(shortcut, keys, n * 5 - 4, args[1], args[2], unpack(args, n * 3, n * 3 + 2))
+  replies[n] = ok and reply or false
+  finished = finished and replies[n]
+end
+if finished then return count == 1 and replies[1] or replies end
+
+local GONE = 0
+local GROUP = 'lock-any/1 group'
+local FOREIGN_POLL = 200
+local format, ttl, channel = string.format, tonumber(args[1]), args[2]
+local lock, queue, entries, members, counter
+local now = tonumber(string.sub(micros(), 1, -4))
+
 local function take(id, sequence, record, lifetime)
   local value = 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record
   return call('SET', lock, value, 'NX', 'PX', lifetime) and value
 end
-
--- An exclusive join or leave with nobody queued. It comes first because Redis builds each function
--- anew on every call, which costs as much as these commands do.
-local function uncontended(verb, id, mode, record)
-  if mode ~= 'x' or (verb ~= 'join' and verb ~= 'leave') or call('EXISTS', queue) == 1 then return nil end
-  if verb == 'join' then
-    local sequence = next_sequence()
-    return take(id, sequence, record, ARGV[1]) and { HELD, sequence }
-  end
-  local own = 'lock-any/1 ' .. id .. ' '
-  return string.sub(call('GET', lock) or '', 1, #own) == own and { call('DEL', lock) }
-end
-
-local count, replies, finished = (#ARGV - 2) / 4, {}, true
-for n = 1, count do
-  lock, queue, entries, members, counter = unpack(KEYS, n * 5 - 4, n * 5)
-  local ok, reply = pcall(uncontended, unpack(ARGV, n * 4 - 1, n * 4 + 2))
-  replies[n] = ok and reply or false
-  finished = finished and replies[n]
-end
-if finished then return replies end
 
 -- The lock's value, or false. A key of another type blocks like a foreign holder.
 local function occupant()
@@ -86,13 +110,13 @@ end
 local function load(id, value)
   local expiry, own_ttl, sequence, mode, state, wakes, record =
     string.match(call('HGET', entries, id) or '', '^(%d+) (%d+) (%d+) (%w+) ([wh]) (%S+) (.*)')
-  if not expiry or tonumber(expiry) <= now() or (state == 'h' and value ~= GROUP) then return nil end
+  if not expiry or tonumber(expiry) <= now or (state == 'h' and value ~= GROUP) then return nil end
   return { expiry = tonumber(expiry), ttl = own_ttl, sequence = sequence, mode = mode,
            held = state == 'h', channel = wakes, record = record }
 end
 
 local function save(id, entry)
-  local lifetime = entry.expiry - now()
+  local lifetime = entry.expiry - now
   call('HSET', entries, id, format('%.0f %s %s %s %s %s ', entry.expiry, entry.ttl,
     entry.sequence, entry.mode, entry.held and 'h' or 'w', entry.channel) .. entry.record)
   outlive(entries, lifetime, ttl)
@@ -116,7 +140,7 @@ end
 
 -- Drops the group's dead members, and the group with its last. Returns how many are left.
 local function prune_group()
-  for _, id in ipairs(call('ZRANGEBYSCORE', members, '-inf', now())) do remove(id, true) end
+  for _, id in ipairs(call('ZRANGEBYSCORE', members, '-inf', now)) do remove(id, true) end
   local left = call('ZCOUNT', queue, '-inf', 0)
   if left > 0 or call('EXISTS', members) == 1 then return left, GROUP end
   call('DEL', lock)
@@ -152,7 +176,7 @@ local function advance(value, caller)
     if not entry then
       remove(id, true)
     else
-      local lifetime, exclusive = entry.expiry - now(), entry.mode == 'x'
+      local lifetime, exclusive = entry.expiry - now, entry.mode == 'x'
       local ahead = exclusive and rank or passed + call('ZCOUNT', queue, '-' .. entry.sequence, 0)
       overdue = overdue or lifetime < entry.ttl / 2
       if exclusive and not value and ahead == 0 then
@@ -184,15 +208,15 @@ end
 -- A waiter also learns in how many milliseconds to look again: an expiry publishes nothing.
 local function standing(id, sequence, value)
   local value, granted, soonest = advance(value, id)
-  if granted then return { HELD, sequence } end
+  if granted then return tonumber(sequence) end
   local wait = value and call('PTTL', lock) or ttl
   if value == GROUP then
     local first = tonumber(call('ZRANGE', members, 0, 0, 'WITHSCORES')[2])
-    wait = math.min(wait, (first or math.huge) - now(), (soonest or math.huge) - now())
+    wait = math.min(wait, (first or math.huge) - now, (soonest or math.huge) - now)
   elseif not holder(value) and (wait < 0 or wait > FOREIGN_POLL) then
     wait = FOREIGN_POLL
   end
-  return { WAITING, sequence, wait < 0 and FOREIGN_POLL or wait + 1 }
+  return format('%s %.0f', sequence, wait < 0 and FOREIGN_POLL or wait + 1)
 end
 
 -- Extends the entry and says where it stands. Given a record, it stores that too.
@@ -204,28 +228,28 @@ local function renew(id, record, value)
     else
       call('PEXPIRE', lock, ttl)
     end
-    return { HELD, sequence }
+    return tonumber(sequence)
   end
   local entry = call('ZSCORE', queue, id) and load(id, value)
   if not entry then return nil end
   -- A full server refuses a script only if its first write can grow memory, which this cannot.
   call('PEXPIRE', entries, math.max(call('PTTL', entries), ttl))
-  entry.expiry, entry.record = now() + ttl, record or entry.record
+  entry.expiry, entry.record = now + ttl, record or entry.record
   save(id, entry)
-  return entry.held and { HELD, entry.sequence } or standing(id, entry.sequence, value)
+  return entry.held and tonumber(entry.sequence) or standing(id, entry.sequence, value)
 end
 
 local function join(id, mode, record)
   local value = occupant()
   local known = renew(id, nil, value)
   if known then return known end
-  local sequence = next_sequence()
+  local sequence = next_sequence(counter, args[1])
   call('ZADD', queue, sequence, id)
   -- The widest limit in the queue tells `advance` when it can stop looking.
   if mode ~= 'x' and limit_of(mode) > (tonumber(call('HGET', entries, 'widest')) or 0) then
     call('HSET', entries, 'widest', limit_of(mode))
   end
-  save(id, { expiry = now() + ttl, ttl = ARGV[1], sequence = sequence, mode = mode, channel = channel, record = record })
+  save(id, { expiry = now + ttl, ttl = args[1], sequence = sequence, mode = mode, channel = channel, record = record })
   return standing(id, sequence, value)
 end
 
@@ -235,7 +259,7 @@ local function leave(id, record)
   local owner, _, stored = holder(value)
   local entry = owner ~= id and load(id, value)
   local found = owner == id or entry
-  if record and record ~= (entry and entry.record or found and stored) then return { GONE } end
+  if record and record ~= (entry and entry.record or found and stored) then return GONE end
   if owner == id then
     call('DEL', lock)
     value = false
@@ -244,7 +268,7 @@ local function leave(id, record)
   end
   -- The entry has left, even if the rest of the queue is garbage.
   pcall(advance, value)
-  return { found and HELD or GONE }
+  return found and 1 or GONE
 end
 
 local function read()
@@ -260,21 +284,21 @@ local function read()
   return found
 end
 
-local function run(verb, id, mode, record)
-  if verb == 'join' then return join(id, mode, record) end
+local function run(verb, id, record)
   if verb == 'leave' then return leave(id) end
-  if verb == 'renew' then return renew(id, nil, occupant()) or { GONE } end
-  if verb == 'amend' then return renew(id, record, occupant()) or { GONE } end
+  if verb == 'renew' then return renew(id, nil, occupant()) or GONE end
+  if verb == 'amend' then return renew(id, record, occupant()) or GONE end
   if verb == 'evict' then return leave(id, record) end
-  return read()
+  if verb == 'read' then return read() end
+  return join(id, verb, record)
 end
 
--- One name's trouble does not fail the others: its reply is the error's text.
+-- One name's trouble does not fail the others: its reply is "!" and the error's text.
 for n = 1, count do
   if not replies[n] then
-    lock, queue, entries, members, counter = unpack(KEYS, n * 5 - 4, n * 5)
-    local ok, reply = pcall(run, unpack(ARGV, n * 4 - 1, n * 4 + 2))
-    replies[n] = ok and reply or type(reply) == 'table' and reply.err or tostring(reply)
+    lock, queue, entries, members, counter = unpack(keys, n * 5 - 4, n * 5)
+    local ok, reply = pcall(run, unpack(args, n * 3, n * 3 + 2))
+    replies[n] = ok and reply or '!' .. tostring(type(reply) == 'table' and reply.err or reply)
   end
 end
-return replies
+return count == 1 and replies[1] or replies

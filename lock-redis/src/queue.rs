@@ -1,58 +1,63 @@
 //! Calls `queue.lua`, which holds the protocol, and reads its replies.
 
-use std::{fmt::Write, sync::LazyLock, time::Duration};
+use std::{sync::LazyLock, time::Duration};
 
 use lock_core::{
-    Mode, Result,
+    Result,
     driver::{Entry, Stored, support::label},
 };
-use redis::{Cmd, ErrorKind, Script, ServerErrorKind, Value, aio::MultiplexedConnection};
+use redis::{Cmd, RedisWrite, Script, ServerErrorKind, Value, aio::MultiplexedConnection};
 
 use crate::error::{classify, classify_text, malformed};
 
 /// The script's text. Its comments are sent too, but only when the server does not know it yet.
 const SOURCE: &str = include_str!("queue.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
-const HELPERS: [&str; 4] = ["queue", "entries", "members", "counter"];
+/// The last is sent only in a cluster.
+const HELPERS: [&str; 5] = ["queue", "entries", "members", "counter", "absent"];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Verb {
+    Join,
+    Renew,
+    Amend,
+    Leave,
+}
 
 /// One operation of the script.
-pub(crate) struct Op {
-    /// The lock's key.
-    pub(crate) key: String,
-    verb: &'static str,
-    id: String,
-    mode: Mode,
-    record: Vec<u8>,
+pub(crate) enum Op {
+    OnEntry { verb: Verb, entry: Entry, record: String },
+    Read { name: String },
+    Evict { name: String, stored: Stored },
 }
 
 impl Op {
-    pub(crate) fn on_entry(
-        verb: &'static str,
-        namespace: &str,
-        entry: &Entry,
-        record: &str,
-    ) -> Self {
-        let (key, id) = (key(namespace, entry.name()), entry.id().to_string());
-        Self { key, verb, id, mode: entry.mode(), record: record.into() }
+    pub(crate) fn on(entry: &Entry, verb: Verb, record: &str) -> Self {
+        Self::OnEntry { verb, entry: entry.clone(), record: record.to_owned() }
     }
 
-    pub(crate) fn read(namespace: &str, name: &str) -> Self {
-        Self {
-            key: key(namespace, name),
-            verb: "read",
-            id: String::new(),
-            mode: Mode::Exclusive,
-            record: Vec::new(),
+    pub(crate) fn name(&self) -> &str {
+        match self {
+            Self::OnEntry { entry, .. } => entry.name(),
+            Self::Read { name } | Self::Evict { name, .. } => name,
         }
     }
 
-    pub(crate) fn evict(namespace: &str, name: &str, stored: &Stored) -> Self {
-        Self {
-            verb: "evict",
-            id: stored.key.clone(),
-            record: stored.record.clone(),
-            ..Self::read(namespace, name)
-        }
+    fn write_arguments(&self, cmd: &mut Cmd) {
+        match self {
+            Self::OnEntry { verb, entry, record } => {
+                match verb {
+                    Verb::Join => cmd.write_arg_fmt(label::mode_code(entry.mode())),
+                    Verb::Renew => cmd.write_arg(b"renew"),
+                    Verb::Amend => cmd.write_arg(b"amend"),
+                    Verb::Leave => cmd.write_arg(b"leave"),
+                }
+                cmd.write_arg_fmt(entry.id());
+                cmd.arg(record)
+            }
+            Self::Read { .. } => cmd.arg("read").arg("").arg(""),
+            Self::Evict { stored, .. } => cmd.arg("evict").arg(&stored.key).arg(&stored.record[..]),
+        };
     }
 }
 
@@ -68,6 +73,7 @@ pub(crate) fn name_in<'a>(namespace: &str, key: &'a str) -> Option<&'a str> {
 
 /// What is the same in all of a session's calls.
 pub(crate) struct Caller {
+    pub(crate) namespace: String,
     pub(crate) ttl: Duration,
     pub(crate) channel: String,
     pub(crate) in_cluster: bool,
@@ -80,51 +86,49 @@ impl Caller {
         mut redis: MultiplexedConnection,
         ops: &[Op],
     ) -> Result<Vec<Result<Value>>> {
-        let mut reply =
-            redis.send_packed_command(&self.command("EVALSHA", SCRIPT.get_hash(), ops)).await;
+        let mut command = self.command("EVALSHA", SCRIPT.get_hash(), ops);
+        let mut reply = redis.send_packed_command(&command).await;
         if matches!(&reply, Ok(Value::ServerError(error)) if error.kind() == Some(ServerErrorKind::NoScript))
-            || reply
-                .as_ref()
-                .is_err_and(|error| error.kind() == ErrorKind::Server(ServerErrorKind::NoScript))
         {
-            reply = redis.send_packed_command(&self.command("EVAL", SOURCE, ops)).await;
+            command = self.command("EVAL", SOURCE, ops);
+            reply = redis.send_packed_command(&command).await;
         }
         let failure_or_reply = |reply| match reply {
-            Value::BulkString(text) => Err(classify_text(&String::from_utf8_lossy(&text))),
+            Value::BulkString(text) if text.starts_with(b"!") => {
+                Err(classify_text(&String::from_utf8_lossy(&text[1..])))
+            }
             reply => Ok(reply),
         };
         match reply.map_err(classify)? {
+            Value::ServerError(error) => Err(classify(error.into())),
+            reply if ops.len() == 1 => Ok(vec![failure_or_reply(reply)]),
             Value::Array(replies) if replies.len() == ops.len() => {
                 Ok(replies.into_iter().map(failure_or_reply).collect())
             }
-            Value::ServerError(error) => Err(classify(error.into())),
             _ => Err(malformed()),
         }
     }
 
     fn command(&self, command: &str, script: &str, ops: &[Op]) -> Cmd {
-        let mut cmd = Cmd::with_capacity(6 + 9 * ops.len(), 128 + 256 * ops.len());
-        cmd.arg(command)
-            .arg(script)
-            .arg(ops.len() * (1 + HELPERS.len()) + usize::from(self.in_cluster));
-        let mut helper = String::new();
-        for Op { key, .. } in ops {
-            cmd.arg(key);
-            for suffix in HELPERS {
-                helper.clear();
-                let _ = write!(helper, "{{{key}}}:{suffix}");
-                cmd.arg(&helper);
+        let mut cmd = Cmd::with_capacity(6 + 8 * ops.len(), 128 + 320 * ops.len());
+        // A key that never exists makes a slot that is moving refuse the whole call. Otherwise
+        // the script could fail halfway, at a key that it has just deleted.
+        let helpers = &HELPERS[..HELPERS.len() - usize::from(!self.in_cluster)];
+        cmd.arg(command).arg(script).arg(ops.len() * (1 + helpers.len()));
+        let mut key = String::with_capacity(128);
+        for op in ops {
+            key.clear();
+            key.extend(["{", &self.namespace, ":", op.name()]);
+            let end = key.len();
+            cmd.arg(&key[1..]);
+            for helper in helpers {
+                key.truncate(end);
+                key.extend(["}:", helper]);
+                cmd.arg(&key);
             }
         }
-        if let Some(Op { key, .. }) = ops.first().filter(|_| self.in_cluster) {
-            // A key that never exists makes a slot that is moving refuse the whole call. Otherwise
-            // the script could fail halfway, at a key that it has just deleted.
-            cmd.arg(format!("{{{key}}}:absent"));
-        }
         cmd.arg(self.ttl.as_nanos().div_ceil(1_000_000)).arg(&self.channel);
-        for op in ops {
-            cmd.arg(op.verb).arg(&op.id).arg(label::mode_code(op.mode)).arg(&op.record[..]);
-        }
+        ops.iter().for_each(|op| op.write_arguments(&mut cmd));
         cmd
     }
 }
@@ -139,13 +143,15 @@ pub(crate) enum Found {
 
 impl Found {
     pub(crate) fn parse(reply: &Value) -> Result<Self> {
-        match reply.as_sequence().unwrap_or_default() {
-            [Value::Int(0)] => Ok(Self::Gone),
-            [Value::Int(1), sequence] => Ok(Self::Held { sequence: number(sequence)? }),
-            [Value::Int(2), sequence, Value::Int(wait)] => Ok(Self::Waiting {
-                sequence: number(sequence)?,
-                look_again: Duration::from_millis(wait.unsigned_abs()),
-            }),
+        let waiting = |text| {
+            let (sequence, wait) = str::from_utf8(text).ok()?.split_once(' ')?;
+            let look_again = Duration::from_millis(wait.parse().ok()?);
+            Some(Self::Waiting { sequence: sequence.parse().ok()?, look_again })
+        };
+        match reply {
+            Value::Int(0) => Ok(Self::Gone),
+            Value::Int(sequence @ 1..) => Ok(Self::Held { sequence: sequence.unsigned_abs() }),
+            Value::BulkString(text) => waiting(text).ok_or_else(malformed),
             _ => Err(malformed()),
         }
     }
@@ -160,8 +166,8 @@ impl Found {
 
 /// The reply to `leave` and `evict`.
 pub(crate) fn removed(reply: &Value) -> Result<bool> {
-    match reply.as_sequence().unwrap_or_default() {
-        [Value::Int(found)] => Ok(*found == 1),
+    match reply {
+        Value::Int(found) => Ok(*found == 1),
         _ => Err(malformed()),
     }
 }
@@ -178,8 +184,4 @@ pub(crate) fn stored(reply: Value) -> Result<Vec<Stored>> {
     let mut queue = rows.into_iter().map(stored).collect::<Result<Vec<_>>>()?;
     queue.sort_by_key(|stored| stored.sequence);
     Ok(queue)
-}
-
-fn number(value: &Value) -> Result<u64> {
-    redis::from_redis_value_ref(value).map_err(|_| malformed())
 }

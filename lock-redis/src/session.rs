@@ -18,11 +18,14 @@ use crate::{
     cluster::Cluster,
     connection::{Connection, query},
     error::malformed,
-    node::{Answer, Context, Node, OPS_PER_CALL},
-    queue::{self, Caller, Found, Op},
+    node::{Answer, Context, Node},
+    queue::{self, Caller, Found, Op, Verb},
     sentinel::Sentinels,
     wakeups::{Listener, POLL, Wakeups},
 };
+
+/// Keeps one call from blocking the server for more than a few milliseconds.
+const RENEWALS_PER_CALL: usize = 250;
 
 pub(crate) struct RedisDriver {
     target: Arc<Target>,
@@ -43,7 +46,12 @@ impl Driver for RedisDriver {
         let Target { scheme, settings, hosts, .. } = &*self.target;
         let wakeups = Wakeups::new(&settings.namespace);
         let in_cluster = *scheme == Scheme::RedisCluster;
-        let caller = Caller { ttl: settings.ttl, channel: wakeups.channel.clone(), in_cluster };
+        let caller = Caller {
+            namespace: settings.namespace.clone(),
+            ttl: settings.ttl,
+            channel: wakeups.channel.clone(),
+            in_cluster,
+        };
         let timeouts = Timeouts::new(settings, settings.ttl);
         let (target, crew) = (self.target.clone(), self.crew.clone());
         let context = Arc::new(Context { target, crew, timeouts, caller, wakeups });
@@ -70,10 +78,10 @@ enum Topology {
 }
 
 impl Topology {
-    fn node(&self, key: &str) -> Result<Arc<Node>> {
+    fn node(&self, name: &str) -> Result<Arc<Node>> {
         match self {
             Self::Single(node) => Ok(node.clone()),
-            Self::Cluster(cluster) => cluster.node(key),
+            Self::Cluster(cluster) => cluster.node(name),
         }
     }
 
@@ -104,12 +112,8 @@ impl RedisSession {
         &self.context.target.settings.namespace
     }
 
-    fn op(&self, verb: &'static str, entry: &Entry, record: &str) -> Op {
-        Op::on_entry(verb, self.namespace(), entry, record)
-    }
-
     async fn run(&self, op: Op) -> Result<Answer> {
-        let answer = async { self.topology.node(&op.key)?.run(op).await };
+        let answer = async { self.topology.node(op.name())?.run(op).await };
         answer.await.inspect_err(|_| self.topology.doubt())
     }
 
@@ -161,10 +165,10 @@ impl RedisSession {
         let link =
             link.map_err(|_| Error::new(ErrorKind::Unavailable, "a node does not answer"))??;
         let mut outcomes = Vec::with_capacity(entries.len());
-        for entries in entries.chunks(OPS_PER_CALL) {
+        for entries in entries.chunks(RENEWALS_PER_CALL) {
             let granted: Vec<bool> = entries.iter().map(|(entry, _)| entry.is_granted()).collect();
             let ops: Vec<Op> =
-                entries.iter().map(|(entry, _)| self.op("renew", entry, "")).collect();
+                entries.iter().map(|(entry, _)| Op::on(entry, Verb::Renew, "")).collect();
             let replies = node.master.send(&link, patience, &ops).await?;
             outcomes.extend(entries.iter().zip(granted).zip(replies).map(
                 |(((entry, place), granted), reply)| {
@@ -204,7 +208,7 @@ impl RedisSession {
             doubtful.clone()
         };
         let leaves =
-            join_all(entries.iter().map(|(entry, _)| self.run(self.op("leave", entry, ""))));
+            join_all(entries.iter().map(|(entry, _)| self.run(Op::on(entry, Verb::Leave, ""))));
         let _ = timeout(self.context.timeouts.patience / 4, leaves).await;
     }
 
@@ -277,7 +281,7 @@ impl Session for RedisSession {
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
         let listener = self.context.wakeups.listen(entry.id());
-        let (reply, link) = self.run(self.op("join", entry, record)).await?;
+        let (reply, link) = self.run(Op::on(entry, Verb::Join, record)).await?;
         let found = Found::parse(&reply)?;
         let place = Place::new(found.sequence().ok_or_else(malformed)?);
         Ok((place, self.standing(entry, found, listener, link).await?))
@@ -285,14 +289,14 @@ impl Session for RedisSession {
 
     async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
         let listener = self.context.wakeups.listen(entry.id());
-        let (reply, link) = self.run(self.op("renew", entry, "")).await?;
+        let (reply, link) = self.run(Op::on(entry, Verb::Renew, "")).await?;
         let found = Some(Found::parse(&reply)?).filter(|found| exists(*found, place, false));
         self.standing(entry, found.unwrap_or(Found::Gone), listener, link).await
     }
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
         let granted = entry.is_granted();
-        let found = Found::parse(&self.run(self.op("amend", entry, record)).await?.0)?;
+        let found = Found::parse(&self.run(Op::on(entry, Verb::Amend, record)).await?.0)?;
         if !granted && matches!(found, Found::Held { .. }) {
             self.context.wakeups.tell(entry.id(), None);
         }
@@ -300,7 +304,7 @@ impl Session for RedisSession {
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
-        let (reply, _) = self.run(self.op("leave", entry, "")).await?;
+        let (reply, _) = self.run(Op::on(entry, Verb::Leave, "")).await?;
         if entry.in_doubt() {
             self.doubtful.lock().push((entry.clone(), Instant::now() + self.ttl() * 2));
         }
@@ -312,7 +316,7 @@ impl Session for RedisSession {
         let mut shares: Vec<_> =
             self.topology.nodes().into_iter().map(|node| (node, Vec::new())).collect();
         for listed @ (entry, _) in roster.entries() {
-            let node = self.topology.node(&queue::key(self.namespace(), entry.name())).ok();
+            let node = self.topology.node(entry.name()).ok();
             match shares
                 .iter_mut()
                 .find(|(known, _)| node.as_ref().is_some_and(|node| Arc::ptr_eq(node, known)))
@@ -342,11 +346,13 @@ impl Session for RedisSession {
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        queue::stored(self.run(Op::read(self.namespace(), name)).await?.0)
+        queue::stored(self.run(Op::Read { name: name.to_owned() }).await?.0)
     }
 
     async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
-        queue::removed(&self.run(Op::evict(self.namespace(), name, stored)).await?.0)
+        queue::removed(
+            &self.run(Op::Evict { name: name.to_owned(), stored: stored.clone() }).await?.0,
+        )
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {

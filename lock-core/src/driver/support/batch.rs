@@ -3,18 +3,26 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use super::Crew;
 use crate::{Error, Result};
 
 type Reply<Out> = oneshot::Sender<Result<Out>>;
+type Sender<Op, Out> =
+    dyn Fn(Vec<Op>) -> BoxFuture<'static, Result<Vec<Result<Out>>>> + Send + Sync;
 
-pub struct Batcher<Op, Out>(mpsc::UnboundedSender<(Op, Reply<Out>)>);
+pub struct Batcher<Op, Out> {
+    send: Arc<Sender<Op, Out>>,
+    queue: mpsc::UnboundedSender<(Op, Reply<Out>)>,
+    /// Each call that is under way has a clone.
+    calls: Arc<()>,
+}
 
 impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
-    /// Keeps up to `lanes` calls of `send` under way, each with up to `size` operations, until the
-    /// batcher is dropped. `send` returns one result per operation, in order.
+    /// Keeps up to `lanes` batches of up to `size` operations under way, until the batcher is
+    /// dropped. `send` returns one result per operation, in order.
     pub fn spawn<F>(
         crew: &Crew,
         lanes: usize,
@@ -24,12 +32,12 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
     where
         F: Future<Output = Result<Vec<Result<Out>>>> + Send + 'static,
     {
-        let (calls, queue) = mpsc::unbounded_channel::<(Op, Reply<Out>)>();
-        let shared = Arc::new((Mutex::new(queue), send));
-        for shared in std::iter::repeat_n(shared, lanes) {
+        let send: Arc<Sender<Op, Out>> = Arc::new(move |ops| Box::pin(send(ops)));
+        let (queue, queued) = mpsc::unbounded_channel::<(Op, Reply<Out>)>();
+        for queued in std::iter::repeat_n(Arc::new(Mutex::new(queued)), lanes) {
+            let (send, mut batch) = (send.clone(), Vec::new());
             crew.spawn(async move {
-                let ((queue, send), mut batch) = (&*shared, Vec::new());
-                while queue.lock().await.recv_many(&mut batch, size).await > 0 {
+                while queued.lock().await.recv_many(&mut batch, size).await > 0 {
                     let (ops, replies): (Vec<_>, Vec<_>) =
                         batch.drain(..).filter(|(_, reply)| !reply.is_closed()).unzip();
                     if !ops.is_empty() {
@@ -38,15 +46,20 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
                 }
             });
         }
-        Self(calls)
+        Self { send, queue, calls: Arc::default() }
     }
 
     pub async fn call(&self, op: Op) -> Result<Out> {
-        let (reply, replied) = oneshot::channel();
-        let _ = self.0.send((op, reply));
-        replied
-            .await
-            .unwrap_or_else(|_| Err(Error::unavailable("the server's reply was cut short")))
+        let call = self.calls.clone();
+        let result = if Arc::strong_count(&call) == 2 {
+            // The only call needs no lane, which saves two switches between jobs.
+            (self.send)(vec![op]).await?.pop()
+        } else {
+            let (reply, replied) = oneshot::channel();
+            let _ = self.queue.send((op, reply));
+            replied.await.ok()
+        };
+        result.unwrap_or_else(|| Err(Error::unavailable("the server's reply was cut short")))
     }
 }
 
