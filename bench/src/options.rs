@@ -1,6 +1,6 @@
 //! The options come from the environment, since criterion owns the command line.
 
-use std::{env, time::Duration};
+use std::{env, num::NonZero, time::Duration};
 
 use lock_core::driver::support::Target;
 
@@ -9,8 +9,10 @@ pub(crate) struct Options {
     pub(crate) urls: Vec<String>,
     /// A round-trip time to simulate.
     pub(crate) rtt: Option<Duration>,
-    /// Every contender in every workload, in three interleaved passes.
+    /// Every contender in every workload.
     pub(crate) full: bool,
+    /// How often the contenders take turns.
+    pub(crate) passes: usize,
 }
 
 impl Options {
@@ -28,6 +30,9 @@ impl Options {
         let rtt =
             variable("LOCK_BENCH_RTT").map(|rtt| humantime::parse_duration(rtt.trim())).transpose();
         let rtt = rtt.map_err(|error| format!("LOCK_BENCH_RTT: {error}"))?;
-        Ok(Self { urls, rtt, full: variable("LOCK_BENCH_FULL").is_some_and(|value| value != "0") })
+        let full = variable("LOCK_BENCH_FULL").is_some_and(|value| value != "0");
+        let passes = variable("LOCK_BENCH_PASSES").map(|passes| passes.trim().parse()).transpose();
+        let passes = passes.map_err(|error| format!("LOCK_BENCH_PASSES: {error}"))?;
+        Ok(Self { urls, rtt, full, passes: passes.map_or(if full { 3 } else { 1 }, NonZero::get) })
     }
 }

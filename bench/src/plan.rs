@@ -39,7 +39,7 @@ const SALES: [Workload; 2] =
     [workload("101 buyers", 1, 101, Shape::Sale), workload("400 buyers", 1, 400, Shape::Sale)];
 
 pub(crate) fn run(harness: &mut Harness, options: &Options) {
-    let passes = if options.full { 3 } else { 1 };
+    let passes = options.passes;
     if !options.urls.is_empty() {
         return options.urls.iter().for_each(|url| {
             compare(harness, &Stage::users(url, options.rtt), passes, options.full)

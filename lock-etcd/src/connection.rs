@@ -6,7 +6,7 @@ use etcd_client::{
 };
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Host, Target, wrap},
+    driver::support::{Crew, Host, Target, wrap},
 };
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -29,10 +29,12 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) async fn dial(
         target: &Target,
+        crew: &Crew,
         host: Host,
         severed: CancellationToken,
     ) -> Result<Self> {
-        let channel = endpoint(target, &host)?.connect().await;
+        let executor = OnCrew { crew: crew.clone(), severed: severed.clone() };
+        let channel = endpoint(target, &host)?.executor(executor).connect().await;
         let channel = channel.map_err(|error| wrap(ErrorKind::Unavailable, error))?;
         // Without `require_leader`, a member that is cut off keeps its watches open and silent.
         let mut options =
@@ -51,7 +53,7 @@ impl Connection {
             leases: client.lease_client(),
             keeper: Mutex::new(None),
             term: probe.header().ok_or_else(malformed)?.raft_term(),
-            wakeups: Wakeups::spawn(client.watch_client(), severed),
+            wakeups: Wakeups::spawn(crew, client.watch_client(), severed),
         })
     }
 
@@ -85,6 +87,18 @@ impl Connection {
                 Err(Error::new(ErrorKind::Unavailable, "the cluster has elected a new leader"))
             }
         }
+    }
+}
+
+/// Runs the jobs of a gRPC channel for as long as its link lasts.
+struct OnCrew {
+    crew: Crew,
+    severed: CancellationToken,
+}
+
+impl<F: Future + Send + 'static> hyper::rt::Executor<F> for OnCrew {
+    fn execute(&self, job: F) {
+        self.crew.spawn_until(&self.severed, job);
     }
 }
 

@@ -90,8 +90,8 @@ struct Server {
 
 impl Server {
     async fn link(&self) -> Result<Arc<Link<Connection>>> {
-        let EtcdDriver { target, hosts, .. } = &self.driver;
-        self.redial.get(hosts, |host, severed| Connection::dial(target, host, severed)).await
+        let EtcdDriver { target, hosts, crew } = &self.driver;
+        self.redial.get(hosts, |host, severed| Connection::dial(target, crew, host, severed)).await
     }
 
     async fn request<T, F>(&self, request: impl FnOnce(Arc<Link<Connection>>) -> F) -> Result<T>

@@ -7,7 +7,10 @@
 use std::{collections::HashMap, sync::Arc};
 
 use etcd_client::{WatchClient, WatchFilterType, WatchOptions, WatchResponse};
-use lock_core::driver::{EntryId, Wake, support::shrink};
+use lock_core::driver::{
+    EntryId, Wake,
+    support::{Crew, shrink},
+};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -60,11 +63,11 @@ impl Following {
 }
 
 impl Wakeups {
-    pub(crate) fn spawn(client: WatchClient, severed: CancellationToken) -> Self {
+    pub(crate) fn spawn(crew: &Crew, client: WatchClient, severed: CancellationToken) -> Self {
         let (commands, queue) = mpsc::unbounded_channel();
         let table = Arc::<Mutex<Table>>::default();
         let stream = stream(client, queue, table.clone());
-        tokio::spawn(async move {
+        crew.spawn(async move {
             severed.run_until_cancelled(stream).await;
             severed.cancel();
         });

@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, io, time::Duration};
 
-use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use lock_core::{
     Error, ErrorKind, Result,
     driver::support::{Batcher, Credentials, Crew, Host, Scheme, Target, wrap},
@@ -49,7 +49,7 @@ impl Connection {
         });
         let client = client(target, target.credentials.as_ref(), target.db, &host)?;
         let mut redis = match target.tls {
-            None => open_on_crew(crew, &client, &host, config, severed.clone()).await?,
+            None => open_on_crew(crew, &client, &host, config, &severed).await?,
             Some(_) => open_with(&client, config).await?,
         };
         expect_master(target.scheme, &mut redis).await?;
@@ -128,13 +128,13 @@ async fn open_on_crew(
     client: &Client,
     host: &Host,
     config: AsyncConnectionConfig,
-    severed: CancellationToken,
+    severed: &CancellationToken,
 ) -> Result<MultiplexedConnection> {
     let stream = tcp(host).await.map_err(|error| wrap(ErrorKind::Unavailable, error))?;
     let settings = client.get_connection_info().redis_settings();
     let opened = MultiplexedConnection::new_with_config(settings, stream, untimed(config)).await;
     let (redis, running) = opened.map_err(classify)?;
-    crew.spawn(severed.run_until_cancelled_owned(running).map(drop));
+    crew.spawn_until(severed, running);
     Ok(redis)
 }
 

@@ -15,7 +15,7 @@ use std::{
 
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Host, Target, wrap},
+    driver::support::{Crew, Host, Target, wrap},
 };
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::Instant};
@@ -39,6 +39,7 @@ impl Connection {
     /// Opens a session, or resumes `session`.
     pub(crate) async fn dial(
         target: &Target,
+        crew: &Crew,
         session: Option<SessionInfo>,
         host: Host,
         severed: CancellationToken,
@@ -66,7 +67,7 @@ impl Connection {
             run(task.clone(), client.state_watcher(), client.session_timeout(), severed),
             shared.clone(),
         );
-        tokio::spawn(async move {
+        crew.spawn(async move {
             running.await;
             drop(keep);
         });

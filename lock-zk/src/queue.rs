@@ -1,16 +1,21 @@
 //! The queue of a name: ephemeral sequential children `<id>-<mode>-lock-<number>` of a container.
 
-use futures_util::future::{select_all, try_join_all};
+use futures_util::{
+    FutureExt,
+    future::{join_all, select_all, try_join_all},
+};
 use lock_core::{
     Mode,
     driver::{Entry, EntryId, Place, Standing, Stored, Wake, rule, support::label},
 };
-use zookeeper_client::{Acls, Client, CreateMode, Error, MultiReadResult, OneshotWatcher};
+use zookeeper_client::{
+    Acls, Client, CreateMode, Error, MultiReadResult, MultiWriteError, OneshotWatcher,
+};
 
 /// Numbers stop rising at 2^31. Refusing them well before lets the queue drain and start again.
 const LAST_NUMBER: u64 = (1 << 31) - (1 << 20);
-/// Keeps the request and the reply of a multi-read below the server's 1 MiB.
-const READS_PER_REQUEST: usize = 128;
+/// Keeps the request and the reply of a multi below the server's 1 MiB.
+pub(crate) const OPS_PER_MULTI: usize = 128;
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -221,11 +226,9 @@ impl Tree {
         existed(zk.set_data(&self.path(entry, place.handle), record.as_bytes(), None).await)
     }
 
-    pub(crate) async fn leave(&self, zk: &Client, entry: &Entry) -> Result<bool> {
-        match entry.place() {
-            Some(place) => existed(zk.delete(&self.path(entry, place.handle), None).await),
-            None => self.remove_unplaced(zk, entry, &self.children(zk, entry.name()).await?).await,
-        }
+    /// For an entry whose `join` was never answered.
+    pub(crate) async fn leave_unplaced(&self, zk: &Client, entry: &Entry) -> Result<bool> {
+        self.remove_unplaced(zk, entry, &self.children(zk, entry.name()).await?).await
     }
 
     /// Also removes the container if it is empty: the server reaps none that never had a child.
@@ -243,7 +246,7 @@ impl Tree {
         zk.sync("/").await?;
         let (container, nodes) = (self.container(name), self.children(zk, name).await?);
         let mut queue = Vec::new();
-        for children in Child::sorted(&nodes).chunks(READS_PER_REQUEST) {
+        for children in Child::sorted(&nodes).chunks(OPS_PER_MULTI) {
             let mut reader = zk.new_multi_reader();
             children.iter().try_for_each(|child| {
                 reader.add_get_data(&format!("{container}/{}", child.node))
@@ -279,7 +282,7 @@ impl Tree {
         };
         candidates.retain(|name| name.starts_with(prefix));
         let mut names = Vec::new();
-        for chunk in candidates.chunks(READS_PER_REQUEST) {
+        for chunk in candidates.chunks(OPS_PER_MULTI) {
             let mut reader = zk.new_multi_reader();
             chunk.iter().try_for_each(|name| reader.add_get_children(&self.container(name)))?;
             for (name, result) in chunk.iter().zip(reader.commit().await?) {
@@ -291,6 +294,21 @@ impl Tree {
         }
         Ok(names)
     }
+}
+
+/// Says for each node whether it was there.
+pub(crate) async fn delete_all(zk: &Client, paths: &[String]) -> Result<Vec<Result<bool>>> {
+    if paths.len() > 1 {
+        let mut writer = zk.new_multi_writer();
+        paths.iter().try_for_each(|path| writer.add_delete(path, None))?;
+        match writer.commit().await {
+            Ok(_) => return Ok(vec![Ok(true); paths.len()]),
+            Err(MultiWriteError::RequestFailed { source }) => return Err(source),
+            // A multi is all or nothing.
+            Err(MultiWriteError::OperationFailed { .. }) => {}
+        }
+    }
+    Ok(join_all(paths.iter().map(|path| zk.delete(path, None).map(existed))).await)
 }
 
 /// `None` if the node is already gone, since that watch would never fire.

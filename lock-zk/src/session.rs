@@ -11,7 +11,7 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::{
         Driver, Entry, EntryId, Place, Renewal, Roster, Session, Standing, Stored,
-        support::{Crew, Hosts, Link, Redial, Target, Timeouts, shrink},
+        support::{Batcher, Crew, Hosts, Link, Redial, Target, Timeouts, shrink},
     },
 };
 use parking_lot::Mutex;
@@ -20,24 +20,31 @@ use zookeeper_client::{Client, Error as ZkError, SessionInfo};
 use crate::{
     connection::Connection,
     error::classify,
-    queue::{Tree, id_in},
+    queue::{self, OPS_PER_MULTI, Tree, id_in},
 };
 
 /// The server logs all of a session's paths in one record when the session ends, and cannot start
 /// again if that record is above 2 MiB. A member with a stricter limit takes 1 MiB.
 const MAX_PATH_BYTES: usize = 896 * 1024;
+/// Batches of deletes under way at once.
+const LANES: usize = 2;
 
 #[derive(Clone)]
 pub(crate) struct ZkDriver {
     target: Arc<Target>,
     hosts: Arc<Hosts>,
+    crew: Crew,
 }
 
 impl ZkDriver {
-    pub(crate) fn new(target: Target, _: Crew) -> Result<Self> {
+    pub(crate) fn new(target: Target, crew: Crew) -> Result<Self> {
         #[cfg(not(feature = "tls"))]
         target.refuse_tls()?;
-        Ok(Self { hosts: Arc::new(Hosts::new(target.hosts.clone())), target: Arc::new(target) })
+        Ok(Self {
+            hosts: Arc::new(Hosts::new(target.hosts.clone())),
+            target: Arc::new(target),
+            crew,
+        })
     }
 }
 
@@ -46,26 +53,25 @@ impl Driver for ZkDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
         let Target { path, settings, credentials, .. } = &*self.target;
         let private = credentials.is_some();
-        let session = ZkSession {
-            driver: self.clone(),
-            tree: Tree::new(path, &settings.namespace, private),
-            redial: Redial::new(Timeouts::new(settings, settings.ttl)),
-            granted: OnceLock::new(),
-            budget: Mutex::default(),
-        };
-        let tree = &session.tree;
-        session.request(|zk, _| async move { tree.enter(&zk, private).await }).await?;
-        session.redial.set_timeouts(Timeouts::new(settings, session.ttl()));
-        Ok(Arc::new(session))
+        let tree = Tree::new(path, &settings.namespace, private);
+        let redial = Redial::new(Timeouts::new(settings, settings.ttl));
+        let server = Arc::new(Server { driver: self.clone(), redial, granted: OnceLock::new() });
+        let entered = &tree;
+        server.request(|zk, _| async move { entered.enter(&zk, private).await }).await?;
+        server.redial.set_timeouts(Timeouts::new(settings, server.ttl()));
+
+        let for_leaves = server.clone();
+        let leaves = Batcher::spawn(&self.crew, LANES, OPS_PER_MULTI, move |paths| {
+            for_leaves.clone().leave(paths)
+        });
+        Ok(Arc::new(ZkSession { server, tree, leaves, budget: Mutex::default() }))
     }
 }
 
 struct ZkSession {
-    driver: ZkDriver,
+    server: Arc<Server>,
     tree: Tree,
-    redial: Redial<Connection>,
-    /// The session's identity and timeout, from its first connection.
-    granted: OnceLock<(SessionInfo, Duration)>,
+    leaves: Batcher<String, bool>,
     budget: Mutex<Budget>,
 }
 
@@ -101,11 +107,24 @@ impl Budget {
     }
 }
 
-impl ZkSession {
+/// Whichever member answers.
+struct Server {
+    driver: ZkDriver,
+    redial: Redial<Connection>,
+    /// The session's identity and timeout, from its first connection.
+    granted: OnceLock<(SessionInfo, Duration)>,
+}
+
+impl Server {
+    fn ttl(&self) -> Duration {
+        self.granted.get().map_or(Duration::ZERO, |(_, timeout)| *timeout)
+    }
+
     async fn link(&self) -> Result<Arc<Link<Connection>>> {
         let dial = |host, severed| async move {
             let resumed = self.granted.get().map(|(session, _)| session.clone());
-            let connection = Connection::dial(&self.driver.target, resumed, host, severed).await?;
+            let ZkDriver { target, crew, .. } = &self.driver;
+            let connection = Connection::dial(target, crew, resumed, host, severed).await?;
             let zk = connection.client()?;
             let (_, timeout) =
                 self.granted.get_or_init(|| (zk.session().clone(), zk.session_timeout()));
@@ -143,6 +162,14 @@ impl ZkSession {
         let answer = link.call(limit, request(link.client()?, link.clone())).await?;
         link.sever_if_unavailable(answer.map_err(classify))
     }
+
+    async fn leave(self: Arc<Self>, paths: Vec<String>) -> Result<Vec<Result<bool>>> {
+        self.request(|zk, link| async move {
+            let left = queue::delete_all(&zk, &paths).await?.into_iter();
+            Ok(left.map(|left| link.sever_if_unavailable(left.map_err(classify))).collect())
+        })
+        .await
+    }
 }
 
 /// Resolves when the link is severed, and keeps it alive for the watchers that wait beside it.
@@ -153,12 +180,12 @@ async fn interruption(link: Arc<Link<Connection>>) {
 #[async_trait]
 impl Session for ZkSession {
     fn ttl(&self) -> Duration {
-        self.granted.get().map_or(Duration::ZERO, |(_, timeout)| *timeout)
+        self.server.ttl()
     }
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
         self.budget.lock().reserve(entry.id(), &self.tree.path(entry, 0))?;
-        let joined = self.request(|zk, link| async move {
+        let joined = self.server.request(|zk, link| async move {
             let Some((place, nodes)) = self.tree.join(&zk, entry, record).await? else {
                 return Ok(None);
             };
@@ -173,19 +200,29 @@ impl Session for ZkSession {
     }
 
     async fn check(&self, entry: &Entry, _: Place) -> Result<Standing> {
-        self.request(|zk, link| async move {
-            let nodes = self.tree.children(&zk, entry.name()).await?;
-            self.tree.standing(&zk, entry, nodes, interruption(link)).await
-        })
-        .await
+        self.server
+            .request(|zk, link| async move {
+                let nodes = self.tree.children(&zk, entry.name()).await?;
+                self.tree.standing(&zk, entry, nodes, interruption(link)).await
+            })
+            .await
     }
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        self.request(|zk, _| async move { self.tree.amend(&zk, entry, place, record).await }).await
+        self.server
+            .request(|zk, _| async move { self.tree.amend(&zk, entry, place, record).await })
+            .await
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
-        let left = self.request(|zk, _| async move { self.tree.leave(&zk, entry).await }).await;
+        let left = match entry.place() {
+            Some(place) => self.leaves.call(self.tree.path(entry, place.handle)).await,
+            None => {
+                self.server
+                    .request(|zk, _| async move { self.tree.leave_unplaced(&zk, entry).await })
+                    .await
+            }
+        };
         if !left.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
             self.budget.lock().free(entry.id());
         }
@@ -193,38 +230,39 @@ impl Session for ZkSession {
     }
 
     async fn renew(&self, roster: &Roster) -> Result<Renewal> {
-        self.request_within(self.redial.timeouts().patience, |zk, link| async move {
-            let mut renewal = Renewal::new(link.heartbeat(&zk).await?);
-            let mut present = HashSet::new();
-            for path in zk.list_ephemerals(&self.tree.root).await? {
-                match id_in(&path) {
-                    Some(id) if !roster.is_stray(id) => drop(present.insert(id)),
-                    // If it cannot be removed, that is no reason to lose the session's locks.
-                    _ => drop(zk.delete(&path, None).await),
+        self.server
+            .request_within(self.server.redial.timeouts().patience, |zk, link| async move {
+                let mut renewal = Renewal::new(link.heartbeat(&zk).await?);
+                let mut present = HashSet::new();
+                for path in zk.list_ephemerals(&self.tree.root).await? {
+                    match id_in(&path) {
+                        Some(id) if !roster.is_stray(id) => drop(present.insert(id)),
+                        // If it cannot be removed, that is no reason to lose the session's locks.
+                        _ => drop(zk.delete(&path, None).await),
+                    }
                 }
-            }
-            renewal.gone.extend(
-                roster.placed().map(|(entry, _)| entry.id()).filter(|id| !present.contains(id)),
-            );
-            Ok(renewal)
-        })
-        .await
+                renewal.gone.extend(
+                    roster.placed().map(|(entry, _)| entry.id()).filter(|id| !present.contains(id)),
+                );
+                Ok(renewal)
+            })
+            .await
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        self.request(|zk, _| async move { self.tree.read(&zk, name).await }).await
+        self.server.request(|zk, _| async move { self.tree.read(&zk, name).await }).await
     }
 
     async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
-        self.request(|zk, _| async move { self.tree.evict(&zk, name, stored).await }).await
+        self.server.request(|zk, _| async move { self.tree.evict(&zk, name, stored).await }).await
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {
-        self.request(|zk, _| async move { self.tree.names(&zk, prefix).await }).await
+        self.server.request(|zk, _| async move { self.tree.names(&zk, prefix).await }).await
     }
 
     async fn close(&self) -> Result<()> {
-        let link = self.link().await?;
+        let link = self.server.link().await?;
         link.close();
         link.severed().await;
         Ok(())

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use async_executor::Executor;
 use futures_util::FutureExt;
 use tokio::{runtime::Handle, task::coop::consume_budget};
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -44,6 +44,11 @@ impl Crew {
             let crew = self.clone();
             executor.spawn(job.map(|()| drop(crew))).detach();
         }
+    }
+
+    /// For a connection's job, which is dropped when its link is severed.
+    pub fn spawn_until(&self, severed: &CancellationToken, job: impl Future + Send + 'static) {
+        self.spawn(severed.clone().run_until_cancelled_owned(job).map(drop));
     }
 
     pub(crate) fn runtime(&self) -> &Handle {
