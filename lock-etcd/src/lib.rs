@@ -14,6 +14,7 @@
 
 mod connection;
 mod error;
+mod keys;
 mod queue;
 mod session;
 mod wakeups;

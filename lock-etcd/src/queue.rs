@@ -9,7 +9,7 @@ use etcd_client::{
 use futures_util::future::join_all;
 use lock_core::{
     Mode, Result,
-    driver::{Entry, EntryId, Place, Stored, Wake, rule, support::label},
+    driver::{EntryId, Place, Stored, Wake, rule, support::label},
 };
 
 use crate::error::{classify, malformed};
@@ -19,10 +19,6 @@ pub(crate) const OPS_PER_TXN: usize = 128;
 
 pub(crate) fn prefix(namespace: &str, name: &str) -> String {
     format!("{namespace}/{name}/")
-}
-
-pub(crate) fn key(namespace: &str, entry: &Entry) -> String {
-    prefix(namespace, entry.name()) + &label::of(entry)
 }
 
 /// Any key under a name's prefix is in the queue, whoever made it.
@@ -41,12 +37,12 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(crate) fn new(entry: &Entry, (revision, mut queue): Snapshot) -> Self {
+    pub(crate) fn new(key: &str, mode: Mode, (revision, mut queue): Snapshot) -> Self {
         queue.sort_unstable_by_key(KeyValue::create_revision);
-        let position = queue.iter().position(|kv| parse(kv.key()).0 == Some(entry.id()));
+        let position = queue.iter().position(|kv| kv.key() == key.as_bytes());
         let own = position.and_then(|position| queue.drain(position..).next());
         let modes = queue.iter().map(|kv| parse(kv.key()).1).collect();
-        Self { revision, mode: entry.mode(), own, ahead: queue, modes }
+        Self { revision, mode, own, ahead: queue, modes }
     }
 
     pub(crate) fn place(&self) -> Option<Place> {

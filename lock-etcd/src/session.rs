@@ -11,16 +11,18 @@ use std::{
 use async_trait::async_trait;
 use etcd_client::LeaseTimeToLiveOptions;
 use lock_core::{
-    Result,
+    ErrorKind, Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
         support::{Batcher, Crew, Hosts, Link, Redial, Target, Timeouts},
     },
 };
+use parking_lot::Mutex;
 
 use crate::{
     connection::Connection,
     error::{classify, malformed},
+    keys::Keys,
     queue::{self, Join, OPS_PER_TXN, Snapshot, View},
     wakeups::Follower,
 };
@@ -77,6 +79,7 @@ impl Driver for EtcdDriver {
             ttl,
             joins,
             leaves,
+            keys: Mutex::new(Keys::new(lease)),
             may_have_strays: AtomicBool::new(false),
         }))
     }
@@ -121,6 +124,7 @@ struct EtcdSession {
     ttl: Duration,
     joins: Batcher<Join, Snapshot>,
     leaves: Batcher<Vec<u8>, bool>,
+    keys: Mutex<Keys>,
     /// A put that went unanswered can land at any later time, and would live as long as the lease.
     may_have_strays: AtomicBool,
 }
@@ -130,12 +134,16 @@ impl EtcdSession {
         &self.server.driver.target.settings.namespace
     }
 
-    async fn sweep(&self, link: &Connection, roster: &Roster) -> Result<()> {
+    fn key(&self, entry: &Entry) -> Option<String> {
+        self.keys.lock().of(entry.id())
+    }
+
+    async fn sweep(&self, link: &Connection) -> Result<()> {
         let with_keys = LeaseTimeToLiveOptions::new().with_keys();
         let lease =
             link.leases().time_to_live(self.lease, Some(with_keys)).await.map_err(classify)?;
-        let is_stray = |key: &&Vec<u8>| queue::parse(key).0.is_some_and(|id| roster.is_stray(id));
-        let strays: Vec<_> = lease.keys().iter().filter(is_stray).cloned().collect();
+        let mut strays = self.keys.lock().strays(lease.keys());
+        strays.retain(|key| queue::parse(key).0.is_some());
         for keys in strays.chunks(OPS_PER_TXN) {
             queue::leave(link.kv(), keys.to_vec()).await?;
         }
@@ -176,24 +184,26 @@ impl Session for EtcdSession {
     }
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        let (prefix, key) =
-            (queue::prefix(self.namespace(), entry.name()), queue::key(self.namespace(), entry));
+        let prefix = queue::prefix(self.namespace(), entry.name());
+        let key = self.keys.lock().assign(entry.id(), &prefix, entry.mode());
         let link = self.server.link().await?;
         let follower = link.wakeups.follow(&prefix, entry.id());
         let snapshot = self
             .joins
-            .call(Join { prefix: prefix.clone(), key, record: record.to_owned() })
+            .call(Join { prefix: prefix.clone(), key: key.clone(), record: record.to_owned() })
             .await?;
-        let view = View::new(entry, snapshot);
+        let view = View::new(&key, entry.mode(), snapshot);
         Ok((view.place().ok_or_else(malformed)?, standing(link, prefix, view, follower)))
     }
 
     async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
+        let Some(key) = self.key(entry) else { return Ok(Standing::Gone) };
         let prefix = queue::prefix(self.namespace(), entry.name());
         self.server
             .request(|link| async move {
                 let follower = link.wakeups.follow(&prefix, entry.id());
-                let view = View::new(entry, queue::snapshot(link.kv(), &prefix).await?);
+                let snapshot = queue::snapshot(link.kv(), &prefix).await?;
+                let view = View::new(&key, entry.mode(), snapshot);
                 Ok(if view.place() == Some(place) {
                     standing(link, prefix, view, follower)
                 } else {
@@ -204,13 +214,21 @@ impl Session for EtcdSession {
     }
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        let key = queue::key(self.namespace(), entry);
+        let Some(key) = self.key(entry) else { return Ok(false) };
         self.server.request(|link| queue::amend(link.kv(), self.lease, key, place, record)).await
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
-        let left = self.leaves.call(queue::key(self.namespace(), entry).into()).await;
-        self.may_have_strays.fetch_or(entry.in_doubt() || left.is_err(), Relaxed);
+        let Some(key) = self.key(entry) else { return Ok(false) };
+        let left = self.leaves.call(key.into()).await;
+        let mut keys = self.keys.lock();
+        if entry.in_doubt() || left.is_err() {
+            self.may_have_strays.store(true, Relaxed);
+            keys.start_new_series();
+        }
+        if !left.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
+            keys.give_back(entry.id(), &queue::prefix(self.namespace(), entry.name()));
+        }
         left
     }
 
@@ -221,20 +239,24 @@ impl Session for EtcdSession {
 
         // A keep-alive bypasses Raft. It counts once a read shows that the same leader has a quorum.
         let mut renewal = Renewal::new(roster.taken_at());
-        let placed: Vec<_> = roster.placed().collect();
+        // An entry without a key has left since the roster was taken.
+        let placed: Vec<_> = roster
+            .placed()
+            .filter_map(|(entry, place)| Some((entry.id(), place, self.key(entry)?)))
+            .collect();
         for entries in placed.chunks(OPS_PER_TXN).chain(placed.is_empty().then_some(&[][..])) {
-            let keys = entries.iter().map(|(entry, _)| queue::key(self.namespace(), entry));
+            let keys = entries.iter().map(|(.., key)| key.clone());
             let keys = keys.chain(entries.is_empty().then(|| format!("{}/", self.namespace())));
             let (response, places) =
                 link.request(patience, queue::look_up(link.kv(), keys)).await?;
             link.sever_if_unavailable(link.same_leader(response.header()))?;
             let gone =
-                entries.iter().zip(places).filter(|((_, place), found)| *found != Some(*place));
-            renewal.gone.extend(gone.map(|((entry, _), _)| entry.id()));
+                entries.iter().zip(places).filter(|((_, place, _), found)| *found != Some(*place));
+            renewal.gone.extend(gone.map(|((id, ..), _)| *id));
         }
         if self.may_have_strays.load(Relaxed) {
             // If it fails, the next renewal tries again.
-            let _ = link.call(patience, self.sweep(&link, roster)).await;
+            let _ = link.call(patience, self.sweep(&link)).await;
         }
         Ok(renewal)
     }

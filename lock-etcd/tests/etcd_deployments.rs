@@ -5,7 +5,7 @@ use std::{process::Command, time::Duration};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request};
 use lock_etcd::EtcdLock;
 use lock_testkit::{
-    Backend, Kit, Process, Proxy, Setup, Site, granted, is_renewed, queued, shows, soon,
+    Backend, Kit, Process, Proxy, Setup, Site, eventually, granted, is_renewed, queued, shows, soon,
 };
 use tokio::time::sleep;
 
@@ -52,6 +52,30 @@ fn layout_version_1_is_pinned() {
             (holder.token().map(i64::from), holder.client(), status.waiting()),
             (Some((revision + 1) << 8 | 1), Some("old:7"), 2)
         );
+    });
+}
+
+#[test]
+fn key_is_used_again_unless_a_write_to_it_went_unanswered() {
+    plain().run(async |kit| {
+        let (servers, proxy) = (kit.servers(), Proxy::to(&kit.servers().addresses()[0]));
+        let url = format!("etcd://{}?request_timeout=2s", proxy.address());
+        let client = kit.connect(url).await.unwrap();
+        let take = async || {
+            let guard = soon(client.lock("a")).await.unwrap();
+            (guard, servers.cli(0, &["get", "locks/a/", "--prefix", "--keys-only"]))
+        };
+        let (guard, first) = take().await;
+        guard.release().await.unwrap();
+        let (guard, second) = take().await;
+        assert_eq!(first, second);
+
+        proxy.drop_replies();
+        drop(guard);
+        eventually("the delete has landed", async || servers.stored() == 0).await;
+        proxy.cut();
+        proxy.heal();
+        assert_ne!(take().await.1, first);
     });
 }
 
@@ -106,7 +130,7 @@ fn full_server_refuses_new_requests_and_serves_those_that_wait() {
         let waiters = [(); 4].map(|()| lock_testkit::started(&client, Request::new("a")));
         shows(&client, "a", Some(1), 4).await;
         let filler = Request::new("filler").with_metadata("x".repeat(4096));
-        lock_testkit::eventually("the server is full", async || {
+        eventually("the server is full", async || {
             client
                 .acquire(filler.clone())
                 .await
