@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use lock_any::{DistributedLockExt, ErrorKind, connect};
-use lock_testkit::{Backend, Certificates, Setup};
+use lock_testkit::{Backend, Setup, support::Certificates};
 
 async fn only_the_right_certificates_connect(backend: Backend) {
     let (ours, theirs) = (Arc::new(Certificates::generate()), Certificates::generate());

@@ -12,7 +12,10 @@ use std::{
 };
 
 use lock_any::{DistributedLock, DistributedLockExt};
-use lock_testkit::{Backend, Kit, Port, Process, Signal, Site, eventually, output_of, shows, soon};
+use lock_testkit::{
+    Backend, Kit, Site, eventually, shows, soon,
+    support::{Port, Process, Signal, output_of},
+};
 use serde_json::{Value, json};
 
 const LOCKCTL: &str = env!("CARGO_BIN_EXE_lockctl");

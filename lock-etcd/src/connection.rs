@@ -6,7 +6,7 @@ use etcd_client::{
 };
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Crew, Host, Target, wrap},
+    driver::support::{Crew, Host, Route, Target, wrap},
 };
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -28,8 +28,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) async fn dial(
-        target: &Target,
-        crew: &Crew,
+        Route { target, crew, .. }: &Route,
         host: Host,
         severed: CancellationToken,
     ) -> Result<Self> {

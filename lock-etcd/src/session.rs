@@ -14,7 +14,7 @@ use lock_core::{
     ErrorKind, Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
-        support::{Batcher, Crew, Hosts, Link, Redial, Target, Timeouts},
+        support::{Batcher, Link, Redial, Route, Timeouts},
     },
 };
 use parking_lot::Mutex;
@@ -30,31 +30,14 @@ use crate::{
 /// Transactions under way at once, for joins and again for leaves.
 const LANES: usize = 2;
 
-#[derive(Clone)]
-pub(crate) struct EtcdDriver {
-    target: Arc<Target>,
-    hosts: Arc<Hosts>,
-    crew: Crew,
-}
-
-impl EtcdDriver {
-    pub(crate) fn new(target: Target, crew: Crew) -> Result<Self> {
-        #[cfg(not(feature = "tls"))]
-        target.refuse_tls()?;
-        Ok(Self {
-            hosts: Arc::new(Hosts::new(target.hosts.clone())),
-            target: Arc::new(target),
-            crew,
-        })
-    }
-}
+pub(crate) struct EtcdDriver(pub(crate) Arc<Route>);
 
 #[async_trait]
 impl Driver for EtcdDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
-        let settings = &self.target.settings;
+        let settings = &self.0.target.settings;
         let redial = Redial::new(Timeouts::new(settings, settings.ttl));
-        let server = Arc::new(Server { driver: self.clone(), redial });
+        let server = Arc::new(Server { route: self.0.clone(), redial });
         let seconds = settings.ttl.as_secs() + u64::from(settings.ttl.subsec_nanos() > 0);
         let grant = server
             .request(|link| async move {
@@ -67,10 +50,10 @@ impl Driver for EtcdDriver {
 
         // Apart, since a full server refuses every transaction that has a put in it.
         let (for_joins, for_leaves) = (server.clone(), server.clone());
-        let joins = Batcher::spawn(&self.crew, LANES, OPS_PER_TXN / 2, move |joins| {
+        let joins = Batcher::spawn(&self.0.crew, LANES, OPS_PER_TXN / 2, move |joins| {
             for_joins.clone().join(lease, joins)
         });
-        let leaves = Batcher::spawn(&self.crew, LANES, OPS_PER_TXN, move |keys| {
+        let leaves = Batcher::spawn(&self.0.crew, LANES, OPS_PER_TXN, move |keys| {
             for_leaves.clone().leave(keys)
         });
         Ok(Arc::new(EtcdSession {
@@ -87,14 +70,15 @@ impl Driver for EtcdDriver {
 
 /// Whichever member answers.
 struct Server {
-    driver: EtcdDriver,
+    route: Arc<Route>,
     redial: Redial<Connection>,
 }
 
 impl Server {
     async fn link(&self) -> Result<Arc<Link<Connection>>> {
-        let EtcdDriver { target, hosts, crew } = &self.driver;
-        self.redial.get(hosts, |host, severed| Connection::dial(target, crew, host, severed)).await
+        self.redial
+            .get(&self.route.hosts, |host, severed| Connection::dial(&self.route, host, severed))
+            .await
     }
 
     async fn request<T, F>(&self, request: impl FnOnce(Arc<Link<Connection>>) -> F) -> Result<T>
@@ -131,7 +115,7 @@ struct EtcdSession {
 
 impl EtcdSession {
     fn namespace(&self) -> &str {
-        &self.server.driver.target.settings.namespace
+        &self.server.route.target.settings.namespace
     }
 
     fn key(&self, entry: &Entry) -> Option<String> {

@@ -5,7 +5,8 @@ use std::{process::Command, time::Duration};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request};
 use lock_etcd::EtcdLock;
 use lock_testkit::{
-    Backend, Kit, Process, Proxy, Setup, Site, eventually, granted, is_renewed, queued, shows, soon,
+    Backend, Kit, Proxy, Setup, Site, eventually, granted, is_renewed, queued, shows, soon,
+    support::{Process, Signal},
 };
 use tokio::time::sleep;
 
@@ -200,7 +201,7 @@ fn etcdctl_and_we_exclude_each_other() {
         etcdctl.expect(&name);
         assert!(client.try_lock("a").await.unwrap().is_none());
         let waiter = queued(&client, Request::new("a")).await;
-        etcdctl.signal(lock_testkit::Signal::SIGINT);
+        etcdctl.signal(Signal::SIGINT);
         drop(granted(waiter).await);
     });
 }

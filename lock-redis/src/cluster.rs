@@ -64,7 +64,7 @@ impl Cluster {
 
     /// Asks another node each time, so that one with an old view cannot mislead us for long.
     async fn refresh(&self) -> Result<()> {
-        let Context { target, timeouts, .. } = &*self.context;
+        let (target, timeouts) = (&self.context.route.target, &self.context.timeouts);
         let mut hosts: Vec<Host> = self.map.lock().1.keys().cloned().collect();
         hosts.extend(target.hosts.iter().cloned());
         let ask = |host: Host, _| async move {

@@ -6,7 +6,7 @@ use std::{collections::HashMap, io, time::Duration};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Batcher, Credentials, Crew, Host, Scheme, Target, wrap},
+    driver::support::{Batcher, Credentials, Crew, Host, Route, Scheme, Target, wrap},
 };
 use redis::{
     AsyncConnectionConfig, Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo,
@@ -34,8 +34,8 @@ impl Connection {
         host: Host,
         severed: CancellationToken,
     ) -> Result<Self> {
-        let Context { target, crew, timeouts, .. } = context;
-        let (wakeups, patience) = (context.wakeups.clone(), timeouts.patience);
+        let Route { target, crew, .. } = &*context.route;
+        let (wakeups, patience) = (context.wakeups.clone(), context.timeouts.patience);
         let (channel, link) = (wakeups.channel.clone(), severed.clone());
         let config = AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
             match (push.kind, push.data.get(1)) {

@@ -5,7 +5,7 @@ use std::{pin::pin, slice, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use lock_core::{
     Error, Result,
-    driver::support::{Batcher, Crew, Host, Hosts, Link, Redial, Target, Timeouts},
+    driver::support::{Batcher, Host, Hosts, Link, Redial, Route, Timeouts},
 };
 use redis::Value;
 
@@ -22,8 +22,7 @@ const OPS_PER_BATCH: usize = 32;
 
 /// What all of a session's nodes share.
 pub(crate) struct Context {
-    pub(crate) target: Arc<Target>,
-    pub(crate) crew: Crew,
+    pub(crate) route: Arc<Route>,
     pub(crate) timeouts: Timeouts,
     pub(crate) caller: Caller,
     pub(crate) wakeups: Arc<Wakeups>,
@@ -47,15 +46,19 @@ impl Node {
         let redial = Redial::new(context.timeouts);
         let master = Arc::new(Master { context, hosts: Hosts::new(vec![host]), sentinels, redial });
         let sender = master.clone();
-        let batcher =
-            Batcher::spawn(&master.context.crew, LANES, OPS_PER_BATCH, move |ops: Vec<Op>| {
+        let batcher = Batcher::spawn(
+            &master.context.route.crew,
+            LANES,
+            OPS_PER_BATCH,
+            move |ops: Vec<Op>| {
                 let master = sender.clone();
                 async move {
                     let link = master.link().await?;
                     let replies = master.send(&link, master.context.timeouts.request, &ops).await?;
                     Ok(replies.into_iter().map(|reply| Ok((reply?, link.clone()))).collect())
                 }
-            });
+            },
+        );
         Arc::new(Self { master, batcher })
     }
 

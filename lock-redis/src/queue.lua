@@ -25,8 +25,8 @@ end
 -- The clock keeps sequences rising when the counter has expired or been lost.
 local function next_sequence(counter, ttl)
   local sequence = micros()
-  local last = call('SET', counter, sequence, 'PX', ttl, 'GET')
-  if last and last >= sequence and #last == #sequence and (tonumber(last) or 2 ^ 53) < 2 ^ 53 then
+  local last = tonumber(call('SET', counter, sequence, 'PX', ttl, 'GET'))
+  if last and last >= sequence + 0 and last < 2 ^ 53 then
     sequence = string.format('%.0f', last + 1)
     call('SET', counter, sequence, 'PXAT', math.ceil(last / 1000) + ttl)
   end
@@ -39,18 +39,20 @@ end
 local function shortcut(keys, at, ttl, channel, verb, id, record)
   local lock, queue, entries, own = keys[at], keys[at + 1], keys[at + 2], 'lock-any/1 ' .. id .. ' '
   if verb == 'x' then
-    local left, sequence = call('PTTL', queue), next_sequence(keys[at + 4], ttl)
+    local sequence = next_sequence(keys[at + 4], ttl)
+    local left = call('PTTL', queue)
     if left == -2 and call('SET', lock, own .. sequence .. ' ' .. record, 'NX', 'PX', ttl) then
       return sequence + 0
     end
-    local owner, wait = string.match(call('GET', lock) or '', '^lock%-any/1 (%x+) %d+ '), call('PTTL', lock)
+    local owner = string.match(call('GET', lock) or '', '^lock%-any/1 (%x+) %d+ ')
+    local wait, lifetime = call('PTTL', lock), ttl + 0
     if not owner or owner == id or wait < 0 then return end
-    local expiry, expiring = string.sub(micros(), 1, -4) + ttl, left < ttl + 0
+    local expiry = string.format('%.0f', string.sub(micros(), 1, -4) + lifetime)
     local entry = expiry .. ' ' .. ttl .. ' ' .. sequence .. ' x w ' .. channel .. ' ' .. record
-    if call('HSETNX', entries, id, entry) == 0 then return end
-    if expiring then call('PEXPIRE', entries, 2 * ttl) end
-    call('ZADD', queue, sequence, id)
-    if expiring then call('PEXPIRE', queue, 2 * ttl) end
+    if call('ZADD', queue, 'NX', sequence, id) == 0 then return end
+    if left < lifetime then call('PEXPIRE', queue, 2 * lifetime) end
+    call('HSET', entries, id, entry)
+    if call('PTTL', entries) < lifetime then call('PEXPIRE', entries, 2 * lifetime) end
     return string.format('%s %d', sequence, wait + 1)
   elseif verb == 'leave' and string.sub(call('GET', lock) or '', 1, #own) == own then
     if call('EXISTS', queue) == 0 then return call('DEL', lock) end

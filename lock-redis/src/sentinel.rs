@@ -27,7 +27,7 @@ pub(crate) struct Sentinels {
 impl Sentinels {
     pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
         let member = |host: &Host| (Hosts::new(vec![host.clone()]), Redial::new(context.timeouts));
-        Arc::new(Self { members: context.target.hosts.iter().map(member).collect(), context })
+        Arc::new(Self { members: context.route.target.hosts.iter().map(member).collect(), context })
     }
 
     /// A Sentinel that is cut off names an old master, so a majority is asked, if one answers, and
@@ -60,7 +60,7 @@ impl Sentinels {
         &self,
         (hosts, redial): &(Hosts, Redial<MultiplexedConnection>),
     ) -> Result<(u64, Host)> {
-        let Context { target, timeouts, .. } = &*self.context;
+        let (target, timeouts) = (&self.context.route.target, &self.context.timeouts);
         let credentials = target.sentinel_credentials.as_ref();
         let dial = |host, _| async move { open(target, credentials, &host).await };
         let (link, name) = (redial.get(hosts, dial).await?, target.path.concat());

@@ -8,7 +8,7 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
-        support::{Crew, Link, Scheme, Target, Timeouts},
+        support::{Link, Route, Scheme, Target, Timeouts},
     },
 };
 use parking_lot::Mutex;
@@ -27,23 +27,12 @@ use crate::{
 /// Keeps one call from blocking the server for more than a few milliseconds.
 const RENEWALS_PER_CALL: usize = 250;
 
-pub(crate) struct RedisDriver {
-    target: Arc<Target>,
-    crew: Crew,
-}
-
-impl RedisDriver {
-    pub(crate) fn new(target: Target, crew: Crew) -> Result<Self> {
-        #[cfg(not(feature = "tls"))]
-        target.refuse_tls()?;
-        Ok(Self { target: Arc::new(target), crew })
-    }
-}
+pub(crate) struct RedisDriver(pub(crate) Arc<Route>);
 
 #[async_trait]
 impl Driver for RedisDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
-        let Target { scheme, settings, hosts, .. } = &*self.target;
+        let Target { scheme, settings, hosts, .. } = &self.0.target;
         let wakeups = Wakeups::new(&settings.namespace);
         let in_cluster = *scheme == Scheme::RedisCluster;
         let caller = Caller {
@@ -53,8 +42,7 @@ impl Driver for RedisDriver {
             in_cluster,
         };
         let timeouts = Timeouts::new(settings, settings.ttl);
-        let (target, crew) = (self.target.clone(), self.crew.clone());
-        let context = Arc::new(Context { target, crew, timeouts, caller, wakeups });
+        let context = Arc::new(Context { route: self.0.clone(), timeouts, caller, wakeups });
         let topology = match hosts.first() {
             Some(host) if !in_cluster => {
                 let sentinels =
@@ -109,7 +97,7 @@ struct RedisSession {
 
 impl RedisSession {
     fn namespace(&self) -> &str {
-        &self.context.target.settings.namespace
+        &self.context.route.target.settings.namespace
     }
 
     async fn run(&self, op: Op) -> Result<Answer> {
@@ -118,7 +106,7 @@ impl RedisSession {
     }
 
     async fn confirm(&self, link: &Link<Connection>, entry: &Entry) -> Result<()> {
-        if self.context.target.replicas == 0 {
+        if self.context.route.target.replicas == 0 {
             return Ok(());
         }
         let key = queue::key(self.namespace(), entry.name());
@@ -141,7 +129,7 @@ impl RedisSession {
         };
         // The script publishes as it hands the key on, so its message is as good as its reply.
         // Only a check, though, has the replicas confirm the grant.
-        let proof = Some(sequence).filter(|_| self.context.target.replicas == 0);
+        let proof = Some(sequence).filter(|_| self.context.route.target.replicas == 0);
         let told = listener.wait(entry.name(), look_again);
         Ok(Standing::Blocked(Box::pin(async move {
             tokio::select! {

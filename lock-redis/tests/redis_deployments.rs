@@ -7,7 +7,8 @@ use lock_core::{
 };
 use lock_redis::RedisLock;
 use lock_testkit::{
-    Backend, Kit, Process, Setup, Site, eventually, granted, is_renewed, queued, shows, soon,
+    Backend, Kit, Setup, Site, eventually, granted, is_renewed, queued, shows, soon,
+    support::Process,
 };
 use tokio::time::sleep;
 
@@ -271,5 +272,21 @@ for line in sys.stdin:
             }
         }
         eventually("the lock is free", async || ask("try") == "True").await;
+    });
+}
+
+#[test]
+fn join_makes_each_helper_key_outlive_the_new_waiter() {
+    plain().run(async |kit| {
+        let (servers, client) = (kit.servers(), kit.client("ttl=600s").await);
+        let _holder = client.lock("a").await.unwrap();
+        let mut waiters = vec![queued(&client, Request::new("a")).await];
+        for helper in ["queue", "entries"] {
+            let key = format!("{{{}:a}}:{helper}", kit.namespace());
+            assert_eq!(servers.cli(0, &["EXPIRE", &key, "100"]), "1");
+            waiters.push(queued(&client, Request::new("a")).await);
+            let seconds: u64 = servers.cli(0, &["TTL", &key]).parse().unwrap();
+            assert!(seconds > 600, "{helper} has {seconds} s left");
+        }
     });
 }

@@ -19,16 +19,25 @@ mod proxy;
 mod servers;
 mod wait;
 
-pub use certificates::Certificates;
-#[doc(hidden)]
-pub use child::serve as serve_as_child;
 pub use kit::{Client, Kit, Site};
-pub use nix::sys::signal::Signal;
-pub use port::Port;
-pub use process::{Process, output_of};
 pub use proxy::Proxy;
 pub use servers::{Backend, Servers, Setup};
 pub use wait::{eventually, granted, is_renewed, queued, shows, soon, started};
+
+/// For this project's own tests and macros. It may change in any release.
+#[doc(hidden)]
+pub mod support {
+    pub use nix::sys::signal::Signal;
+
+    pub use crate::{
+        certificates::Certificates,
+        child::serve as serve_as_child,
+        port::Port,
+        process::{Process, output_of},
+    };
+}
+
+use support::{Certificates, Port, Process, output_of};
 
 /// Expands to the conformance suite, for a type with an `async fn connect(url: &str)`.
 ///
@@ -85,6 +94,7 @@ macro_rules! conformance {
             force_release_needs_the_holders_token
             force_release_spares_the_next_fair_holder_of_the_same_client
             evicted_holder_hands_nothing_on
+            releases_made_together_each_get_their_own_answer
         );
     };
     ($lock:ty, $site:expr) => {
@@ -149,7 +159,7 @@ macro_rules! child {
         #[test]
         #[ignore = "the other tests run this as a process of its own"]
         fn child() {
-            $crate::serve_as_child(|url| async move { <$lock>::connect(&url).await });
+            $crate::support::serve_as_child(|url| async move { <$lock>::connect(&url).await });
         }
     };
 }

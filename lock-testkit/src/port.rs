@@ -21,11 +21,6 @@ impl Port {
         (0..1000).find_map(|_| reserve(fastrand::u16(10_000..26_000))).expect("no free port")
     }
 
-    /// The port's number.
-    pub fn number(&self) -> u16 {
-        self.number
-    }
-
     /// As `127.0.0.1:port`.
     pub fn address(&self) -> String {
         format!("127.0.0.1:{self}")

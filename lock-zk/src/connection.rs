@@ -15,7 +15,7 @@ use std::{
 
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Crew, Host, Target, wrap},
+    driver::support::{Host, Route, Target, wrap},
 };
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::Instant};
@@ -38,8 +38,7 @@ pub(crate) struct Connection {
 impl Connection {
     /// Opens a session, or resumes `session`.
     pub(crate) async fn dial(
-        target: &Target,
-        crew: &Crew,
+        Route { target, crew, .. }: &Route,
         session: Option<SessionInfo>,
         host: Host,
         severed: CancellationToken,

@@ -11,7 +11,7 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::{
         Driver, Entry, EntryId, Place, Renewal, Roster, Session, Standing, Stored,
-        support::{Batcher, Crew, Hosts, Link, Redial, Target, Timeouts, shrink},
+        support::{Batcher, Link, Redial, Route, Target, Timeouts, shrink},
     },
 };
 use parking_lot::Mutex;
@@ -29,39 +29,22 @@ const MAX_PATH_BYTES: usize = 896 * 1024;
 /// Batches of deletes under way at once.
 const LANES: usize = 2;
 
-#[derive(Clone)]
-pub(crate) struct ZkDriver {
-    target: Arc<Target>,
-    hosts: Arc<Hosts>,
-    crew: Crew,
-}
-
-impl ZkDriver {
-    pub(crate) fn new(target: Target, crew: Crew) -> Result<Self> {
-        #[cfg(not(feature = "tls"))]
-        target.refuse_tls()?;
-        Ok(Self {
-            hosts: Arc::new(Hosts::new(target.hosts.clone())),
-            target: Arc::new(target),
-            crew,
-        })
-    }
-}
+pub(crate) struct ZkDriver(pub(crate) Arc<Route>);
 
 #[async_trait]
 impl Driver for ZkDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
-        let Target { path, settings, credentials, .. } = &*self.target;
+        let Target { path, settings, credentials, .. } = &self.0.target;
         let private = credentials.is_some();
         let tree = Tree::new(path, &settings.namespace, private);
         let redial = Redial::new(Timeouts::new(settings, settings.ttl));
-        let server = Arc::new(Server { driver: self.clone(), redial, granted: OnceLock::new() });
+        let server = Arc::new(Server { route: self.0.clone(), redial, granted: OnceLock::new() });
         let entered = &tree;
         server.request(|zk, _| async move { entered.enter(&zk, private).await }).await?;
         server.redial.set_timeouts(Timeouts::new(settings, server.ttl()));
 
         let for_leaves = server.clone();
-        let leaves = Batcher::spawn(&self.crew, LANES, OPS_PER_MULTI, move |paths| {
+        let leaves = Batcher::spawn(&self.0.crew, LANES, OPS_PER_MULTI, move |paths| {
             for_leaves.clone().leave(paths)
         });
         Ok(Arc::new(ZkSession { server, tree, leaves, budget: Mutex::default() }))
@@ -109,7 +92,7 @@ impl Budget {
 
 /// Whichever member answers.
 struct Server {
-    driver: ZkDriver,
+    route: Arc<Route>,
     redial: Redial<Connection>,
     /// The session's identity and timeout, from its first connection.
     granted: OnceLock<(SessionInfo, Duration)>,
@@ -123,8 +106,7 @@ impl Server {
     async fn link(&self) -> Result<Arc<Link<Connection>>> {
         let dial = |host, severed| async move {
             let resumed = self.granted.get().map(|(session, _)| session.clone());
-            let ZkDriver { target, crew, .. } = &self.driver;
-            let connection = Connection::dial(target, crew, resumed, host, severed).await?;
+            let connection = Connection::dial(&self.route, resumed, host, severed).await?;
             let zk = connection.client()?;
             let (_, timeout) =
                 self.granted.get_or_init(|| (zk.session().clone(), zk.session_timeout()));
@@ -136,7 +118,7 @@ impl Server {
             }
             Ok(connection)
         };
-        self.redial.get(&self.driver.hosts, dial).await
+        self.redial.get(&self.route.hosts, dial).await
     }
 
     async fn request<T, F>(

@@ -5,8 +5,8 @@ use std::{fs, process::Command, time::Duration};
 use futures_util::future::join_all;
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, LockAdmin, Mode, Request};
 use lock_testkit::{
-    Backend, Kit, Process, Servers, Setup, Site, eventually, granted, is_renewed, output_of,
-    queued, shows, soon,
+    Backend, Kit, Servers, Setup, Site, eventually, granted, is_renewed, queued, shows, soon,
+    support::{Process, output_of},
 };
 use lock_zk::ZkLock;
 use zookeeper_client::{Acls, Client, CreateMode, Error};
@@ -244,5 +244,25 @@ fn curator_and_we_exclude_each_other() {
         let waiter = queued(&client, Request::new("a")).await;
         curator.say("release");
         drop(granted(waiter).await);
+    });
+}
+
+#[test]
+fn hand_over_within_an_entry_wakes_no_other_client() {
+    plain().run(async |kit| {
+        let (client, other) = (kit.client("ttl=60s").await, kit.client("ttl=60s").await);
+        let first = client.lock("a").await.unwrap();
+        let followers = [(); 50].map(|()| lock_testkit::started(&client, Request::new("a")));
+        shows(&client, "a", Some(1), 50).await;
+        let waiter = queued(&other, Request::new("a")).await;
+        let before = kit.servers().requests();
+        first.release().await.unwrap();
+        for follower in followers {
+            soon(follower).await.unwrap().release().await.unwrap();
+        }
+        drop(granted(waiter).await);
+        // Each hand-over is one amendment. A waiter that woke would add two requests to each.
+        let requests = kit.servers().requests() - before;
+        assert!(requests < 100, "{requests} requests");
     });
 }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request, Token};
 use tokio::time::sleep;
 
@@ -91,4 +91,15 @@ pub async fn evicted_holder_hands_nothing_on(kit: &Kit) {
         successor.release().await.unwrap();
         soon(next).await.unwrap().release().await.unwrap();
     }
+}
+
+pub async fn releases_made_together_each_get_their_own_answer(kit: &Kit) {
+    let client = kit.client("").await;
+    let guards = client.lock_all(&["a", "b", "c", "d", "e", "f"]).await.unwrap();
+    assert!(client.force_release("d", guards[3].token()).await.unwrap());
+    let answers = join_all(guards.into_iter().map(|guard| guard.release())).await;
+    let failures: Vec<_> =
+        answers.iter().map(|answer| answer.as_ref().err().map(|e| e.kind())).collect();
+    assert_eq!(failures, [None, None, None, Some(ErrorKind::Lost), None, None]);
+    assert_eq!(client.list("").await.unwrap(), [""; 0]);
 }

@@ -112,18 +112,21 @@ impl Setup {
     }
 
     /// Also serves TLS, on [`Servers::tls_url`]. If `mutual`, clients need a certificate.
+    #[doc(hidden)]
     pub fn tls(mut self, certificates: Arc<Certificates>, mutual: bool) -> Self {
         self.tls = Some((certificates, mutual));
         self
     }
 
     /// Leaves the server's timers and its JVM as they are shipped, for benchmarks.
+    #[doc(hidden)]
     pub fn stock(mut self) -> Self {
         self.stock = true;
         self
     }
 
     /// Has ZooKeeper's first member, a follower, reach its leader through [`Servers::peer_proxies`].
+    #[doc(hidden)]
     pub fn proxied_follower(mut self) -> Self {
         self.proxied_follower = true;
         self
@@ -204,6 +207,7 @@ impl Servers {
     }
 
     /// As [`Self::url`], for the TLS ports.
+    #[doc(hidden)]
     pub fn tls_url(&self) -> String {
         self.url_of(self.members.iter().map(|member| member.tls.address()).collect())
     }
@@ -221,11 +225,13 @@ impl Servers {
     }
 
     /// The folder with a member's data.
+    #[doc(hidden)]
     pub fn home(&self, member: usize) -> PathBuf {
         self.members[member].home.clone()
     }
 
     /// See [`Setup::proxied_follower`].
+    #[doc(hidden)]
     pub fn peer_proxies(&self) -> &[Proxy] {
         &self.peer_proxies
     }
@@ -284,6 +290,7 @@ impl Servers {
     }
 
     /// How often Redis has run these commands, for clients or for scripts. Zero on other servers.
+    #[doc(hidden)]
     pub fn redis_calls(&self, commands: &[&str]) -> u64 {
         let members = self.members.iter().filter(|_| self.backend().scheme().starts_with("redis"));
         members.filter_map(|member| redis::calls(member, commands)).sum()

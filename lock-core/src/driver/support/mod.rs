@@ -8,7 +8,7 @@ mod redial;
 #[cfg(feature = "tls")]
 pub mod tls;
 
-use std::{collections::HashMap, error, hash::Hash};
+use std::{collections::HashMap, error, hash::Hash, sync::Arc};
 
 pub use batch::Batcher;
 pub use crew::Crew;
@@ -17,13 +17,13 @@ pub use redial::{Hosts, Link, Redial, Timeouts};
 
 pub use super::url::{Credentials, Host, Scheme, Target, Tls};
 use super::{Driver, Engine};
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Gives a driver's public type its traits and its constructors.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! connect_by_url {
-    ($lock:ident, $driver:ty, $schemes:expr) => {
+    ($lock:ident, $driver:expr, $schemes:expr) => {
         $crate::wrap_engine!($lock);
 
         impl $lock {
@@ -43,9 +43,11 @@ macro_rules! connect_by_url {
             ///
             /// If the future is dropped, a session that it had opened expires.
             pub async fn connect_with(url: &str, options: $crate::Options) -> $crate::Result<Self> {
-                $crate::driver::support::connect(url, options, &$schemes, <$driver>::new)
-                    .await
-                    .map(Self)
+                let target = $crate::driver::support::Target::parse(url, options)?;
+                let target = target.require(&$schemes)?;
+                #[cfg(not(feature = "tls"))]
+                target.refuse_tls()?;
+                $crate::driver::support::connect(target, $driver).await.map(Self)
             }
         }
 
@@ -58,16 +60,22 @@ macro_rules! connect_by_url {
     };
 }
 
-/// Connects with a driver that may put jobs of its own on the engine's crew.
+/// What all of a client's sessions share.
+pub struct Route {
+    pub target: Target,
+    pub hosts: Hosts,
+    /// The engine's own, on which a driver runs its connections and batches.
+    pub crew: Crew,
+}
+
 pub async fn connect<D: Driver>(
-    url: &str,
-    options: Options,
-    schemes: &[Scheme],
-    driver: impl FnOnce(Target, Crew) -> Result<D>,
+    target: Target,
+    driver: impl FnOnce(Arc<Route>) -> D,
 ) -> Result<Engine> {
-    let (target, crew) = (Target::parse(url, options)?.require(schemes)?, Crew::start()?);
     let (server, settings) = (target.to_string(), target.settings.clone());
-    Engine::lazy(driver(target, crew.clone())?, server, settings).open(crew).await
+    let (hosts, crew) = (Hosts::new(target.hosts.clone()), Crew::start()?);
+    let driver = driver(Arc::new(Route { target, hosts, crew: crew.clone() }));
+    Engine::lazy(driver, server, settings).open(crew).await
 }
 
 /// Gives back the memory of a map that was once much larger.

@@ -10,7 +10,7 @@ use std::{
 };
 
 use clap::ValueEnum;
-use lock_testkit::{Process, Proxy, Servers, Site};
+use lock_testkit::{Proxy, Servers, Site, support::Process};
 use parking_lot::Mutex;
 
 use crate::{
