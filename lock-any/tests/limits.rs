@@ -6,8 +6,8 @@ use std::{alloc::System, sync::Mutex, time::Duration};
 
 use cap::Cap;
 use futures_util::{StreamExt, future::join_all, stream};
-use lock_any::{Client, DistributedLock, DistributedLockExt, LockAdmin, connect};
-use lock_testkit::{Backend, Servers, eventually, is_renewed};
+use lock_any::{Client, DistributedLockExt, LockAdmin, connect};
+use lock_testkit::{Backend, Servers, eventually, is_renewed, support::window_fills};
 use tokio::{runtime::Runtime, task::JoinSet};
 
 #[global_allocator]
@@ -54,13 +54,7 @@ async fn serves_fifty_thousand_waiters(client: &Client) {
     }
     drop(asking);
     asked.recv().await;
-    // The window fills in large steps, so where it stops depends on how the waiters arrived.
-    eventually("the window is more than half full", async || {
-        let waiting = client.inspect("crowded").await.unwrap().waiting();
-        assert!(waiting <= 256, "the server has {waiting} waiters");
-        waiting > 128
-    })
-    .await;
+    window_fills(client, "crowded").await;
     let each = (HEAP.allocated() - before) / 50_000;
     println!("a waiter takes {each} bytes, its task included");
     assert!(each <= 2048);

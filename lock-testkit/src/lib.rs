@@ -34,6 +34,7 @@ pub mod support {
         child::serve as serve_as_child,
         port::Port,
         process::{Process, output_of},
+        wait::window_fills,
     };
 }
 
@@ -57,6 +58,7 @@ macro_rules! conformance {
             four_thousand_tasks_share_one_client
             tokens_rise_from_one_client_to_the_next
             holder_and_waiter_outlive_several_ttls
+            holder_that_blocks_in_place_keeps_its_lock
             distinct_names_never_interfere
             bad_requests_are_refused_with_the_cause
         );

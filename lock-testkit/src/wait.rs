@@ -48,6 +48,17 @@ pub async fn shows(client: &Client, name: &str, holders: Option<usize>, waiting:
     .await;
 }
 
+/// Waits until a crowd on one client has moved up to the server as far as it will. The window of 256
+/// fills in large steps, so where it stops depends on how the crowd arrived.
+pub async fn window_fills(client: &dyn DistributedLock, name: &str) {
+    eventually("the window is more than half full", async || {
+        let waiting = client.inspect(name).await.unwrap().waiting();
+        assert!(waiting <= 256, "the server has {waiting} waiters");
+        waiting > 128
+    })
+    .await;
+}
+
 /// Waits until the namespace has no entries.
 pub(crate) async fn empties(client: &Client) {
     eventually("no entry is left", async || client.list("").await.unwrap().is_empty()).await;

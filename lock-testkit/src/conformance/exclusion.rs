@@ -85,6 +85,18 @@ pub async fn holder_and_waiter_outlive_several_ttls(kit: &Kit) {
     granted(second).await.release().await.unwrap();
 }
 
+pub async fn holder_that_blocks_in_place_keeps_its_lock(kit: &Kit) {
+    let client = kit.client("ttl=2s").await;
+    let holder = tokio::spawn(async move {
+        let (kept, dropped) = (client.lock("a").await.unwrap(), client.lock("b").await.unwrap());
+        // This wakes the client's task on the thread that is about to block.
+        drop(dropped);
+        tokio::task::block_in_place(|| std::thread::sleep(Duration::from_millis(2500)));
+        kept.release().await
+    });
+    holder.await.unwrap().unwrap();
+}
+
 pub async fn distinct_names_never_interfere(kit: &Kit) {
     let (long, wide) = ("x".repeat(512), "é".repeat(256));
     let mut names = vec![

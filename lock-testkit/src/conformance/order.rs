@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use super::model;
 use crate::{
     Kit,
-    wait::{granted, queued, shows, soon, started},
+    wait::{granted, queued, shows, soon, started, window_fills},
 };
 
 pub async fn fair_waiters_are_granted_in_order_and_woken_once(kit: &Kit) {
@@ -40,7 +40,7 @@ pub async fn crowd_on_one_client_keeps_its_order(kit: &Kit) {
     let client = kit.client("").await;
     let holder = client.lock("a").await.unwrap();
     let crowd: Vec<_> = (0..1000).map(|_| started(&client, Request::new("a"))).collect();
-    shows(&client, "a", Some(1), 256).await;
+    window_fills(&client, "a").await;
     drop(holder);
     for waiter in crowd {
         drop(soon(waiter).await.unwrap());
