@@ -97,7 +97,7 @@ struct OnCrew {
 
 impl<F: Future + Send + 'static> hyper::rt::Executor<F> for OnCrew {
     fn execute(&self, job: F) {
-        self.crew.spawn_until(&self.severed, job);
+        self.crew.serve(&self.severed, job);
     }
 }
 

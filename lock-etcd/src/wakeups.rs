@@ -7,6 +7,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use etcd_client::{WatchClient, WatchFilterType, WatchOptions, WatchResponse};
+use futures_util::FutureExt;
 use lock_core::driver::{
     EntryId, Wake,
     support::{Crew, shrink},
@@ -67,10 +68,8 @@ impl Wakeups {
         let (commands, queue) = mpsc::unbounded_channel();
         let table = Arc::<Mutex<Table>>::default();
         let stream = stream(client, queue, table.clone());
-        crew.spawn(async move {
-            severed.run_until_cancelled(stream).await;
-            severed.cancel();
-        });
+        let sever = severed.clone().drop_guard();
+        crew.serve(&severed, stream.map(|_| drop(sever)));
         Self { table, commands }
     }
 

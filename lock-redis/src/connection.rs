@@ -134,7 +134,7 @@ async fn open_on_crew(
     let settings = client.get_connection_info().redis_settings();
     let opened = MultiplexedConnection::new_with_config(settings, stream, untimed(config)).await;
     let (redis, running) = opened.map_err(classify)?;
-    crew.spawn_until(severed, running);
+    crew.serve(severed, running);
     Ok(redis)
 }
 

@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use lock_core::{
     Error, ErrorKind, Result,
     driver::support::{Host, Route, Target, wrap},
@@ -62,14 +63,9 @@ impl Connection {
             Err(error) => return Err(classify(error)),
         };
         let shared = Arc::new(Mutex::new(Some(client.clone())));
-        let (running, keep) = (
-            run(task.clone(), client.state_watcher(), client.session_timeout(), severed),
-            shared.clone(),
-        );
-        crew.spawn(async move {
-            running.await;
-            drop(keep);
-        });
+        let running = run(task.clone(), client.state_watcher(), client.session_timeout());
+        let kept = (severed.clone().drop_guard(), shared.clone());
+        crew.serve(&severed, running.map(|()| drop(kept)));
         // After a write this server is known to be in a quorum, and to show all earlier writes.
         write_barrier(&client).await.map_err(classify)?;
         let heartbeats = Mutex::new(Heartbeats { proven: dialled, unproven: VecDeque::new() });
@@ -136,13 +132,8 @@ impl spawns_core::Spawn for CapturedTask {
     }
 }
 
-async fn run(
-    task: Arc<CapturedTask>,
-    state: StateWatcher,
-    timeout: Duration,
-    severed: CancellationToken,
-) {
-    let _sever = severed.clone().drop_guard();
+/// Ends at the first sign of trouble.
+async fn run(task: Arc<CapturedTask>, state: StateWatcher, timeout: Duration) {
     let mut polled = Instant::now();
     let healthy = poll_fn(|cx| {
         // The task ticks often, so a long gap means that this process was paused.
@@ -155,7 +146,7 @@ async fn run(
             _ => Poll::Ready(()),
         }
     });
-    severed.run_until_cancelled(healthy).await;
+    healthy.await;
 }
 
 fn connector(target: &Target) -> Result<Connector> {

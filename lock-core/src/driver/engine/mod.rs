@@ -167,7 +167,7 @@ impl Shared {
             crew
         });
         if first {
-            // A task of its own, so that it does not wait behind a burst of couriers.
+            // A task of its own, so that its timers do not wait behind a burst of couriers.
             crew.runtime().spawn(self.vital(watchdog::run(self.clone())));
         }
         crew

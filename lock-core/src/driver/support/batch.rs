@@ -1,9 +1,9 @@
 //! Sends operations that arrive together in one request. None is delayed for the sake of company: a
 //! batch is what has piled up by the time that a lane is free and the crew gets to it.
 
-use std::sync::Arc;
+use std::{panic::AssertUnwindSafe, sync::Arc};
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Mutex, mpsc, oneshot};
 
 use super::Crew;
@@ -18,11 +18,13 @@ pub struct Batcher<Op, Out> {
     queue: mpsc::UnboundedSender<(Op, Reply<Out>)>,
     /// Each call that is under way has a clone.
     calls: Arc<()>,
+    lanes: usize,
 }
 
 impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
     /// Keeps up to `lanes` batches of up to `size` operations under way, until the batcher is
-    /// dropped. `send` returns one result per operation, in order.
+    /// dropped. With several lanes, an operation that finds nothing under way goes beside them.
+    /// `send` returns one result per operation, in order.
     pub fn spawn<F>(
         crew: &Crew,
         lanes: usize,
@@ -38,21 +40,20 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
             let (send, mut batch) = (send.clone(), Vec::new());
             crew.spawn(async move {
                 while queued.lock().await.recv_many(&mut batch, size).await > 0 {
-                    let (ops, replies): (Vec<_>, Vec<_>) =
+                    let (ops, replies) =
                         batch.drain(..).filter(|(_, reply)| !reply.is_closed()).unzip();
-                    if !ops.is_empty() {
-                        distribute(send(ops).await, replies);
-                    }
+                    // A client crate's panic fails one batch, and leaves the lane open.
+                    let _ = AssertUnwindSafe(deliver(&*send, ops, replies)).catch_unwind().await;
                 }
             });
         }
-        Self { send, queue, calls: Arc::default() }
+        Self { send, queue, calls: Arc::default(), lanes }
     }
 
     pub async fn call(&self, op: Op) -> Result<Out> {
         let call = self.calls.clone();
-        let result = if Arc::strong_count(&call) == 2 {
-            // The only call needs no lane, which saves two switches between jobs.
+        let result = if self.lanes > 1 && Arc::strong_count(&call) == 2 {
+            // This saves two switches between jobs.
             (self.send)(vec![op]).await?.pop()
         } else {
             let (reply, replied) = oneshot::channel();
@@ -63,11 +64,63 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
     }
 }
 
-fn distribute<Out>(results: Result<Vec<Result<Out>>>, replies: Vec<Reply<Out>>) {
+/// Gives up once no caller is left, since a request may be what keeps an abandoned session alive.
+async fn deliver<Op, Out>(send: &Sender<Op, Out>, ops: Vec<Op>, mut replies: Vec<Reply<Out>>) {
+    let abandoned = async {
+        for reply in &mut replies {
+            reply.closed().await;
+        }
+    };
+    let results = tokio::select! {
+        biased;
+        () = abandoned => return,
+        results = send(ops) => results,
+    };
     match results {
         Ok(results) => {
             replies.into_iter().zip(results).for_each(|(to, result)| drop(to.send(result)))
         }
         Err(error) => replies.into_iter().for_each(|to| drop(to.send(Err(error.clone())))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+    use tokio::{
+        task::yield_now,
+        time::{Duration, sleep, timeout},
+    };
+
+    use super::*;
+
+    /// Each answer is the size of its batch. An operation of 0 panics, and one of 1 hangs.
+    fn batcher(lanes: usize) -> Batcher<u8, usize> {
+        Batcher::spawn(&Crew::start().unwrap(), lanes, 4, async |ops: Vec<u8>| {
+            assert!(!ops.contains(&0));
+            if ops.contains(&1) {
+                sleep(Duration::MAX).await
+            } else {
+                yield_now().await
+            }
+            Ok(vec![Ok(ops.len()); ops.len()])
+        })
+    }
+
+    #[tokio::test]
+    async fn operations_that_arrive_together_are_sent_together() {
+        for (lanes, expected) in [(1, [4, 4, 4, 4, 3, 3, 3]), (2, [1, 4, 4, 4, 4, 2, 2])] {
+            let batcher = batcher(lanes);
+            let sizes = join_all([2; 7].map(|op| batcher.call(op))).await;
+            assert_eq!(sizes.into_iter().flatten().collect::<Vec<_>>(), expected);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lane_outlives_a_panic_and_a_batch_that_nobody_waits_for() {
+        let (batcher, second) = (batcher(1), Duration::from_secs(1));
+        assert!(batcher.call(0).await.is_err());
+        assert!(timeout(second, batcher.call(1)).await.is_err());
+        assert_eq!(timeout(second, batcher.call(2)).await.unwrap().unwrap(), 1);
     }
 }
