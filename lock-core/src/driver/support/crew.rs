@@ -2,15 +2,27 @@
 //!
 //! A request passes from its caller to a courier, a batch and a connection, and its reply comes
 //! back the same way. With a task for each, Tokio would wake a second thread on every trip, which
-//! takes longer than the jobs do.
+//! takes longer than the jobs do. `FuturesUnordered` has the same effect, since a job that wakes
+//! another wakes the running task, and it cannot put one job before another.
 
-use std::sync::{Arc, Weak};
+use std::{
+    collections::{HashMap, VecDeque},
+    future::poll_fn,
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{Context, Poll, Wake, Waker},
+};
 
-use async_executor::Executor;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::coop::consume_budget};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use super::shrink;
 use crate::{Error, ErrorKind, Result};
 
 /// Clones are the same crew. It ends once they have been dropped and its jobs are done, or else
@@ -20,59 +32,131 @@ pub struct Crew(Arc<Inner>);
 
 struct Inner {
     runtime: Handle,
-    /// The task owns them, so that the jobs are dropped when the runtime shuts down.
-    queues: Weak<Queues>,
+    board: Arc<Mutex<Board>>,
     _task: AbortOnDropHandle<()>,
-}
-
-#[derive(Default)]
-struct Queues {
-    /// These go first, so that no renewal waits behind a burst of requests.
-    connections: Executor<'static>,
-    others: Executor<'static>,
 }
 
 impl Crew {
     pub(crate) fn start() -> Result<Self> {
-        let (runtime, owned) = (current_runtime()?, Arc::<Queues>::default());
-        let queues = Arc::downgrade(&owned);
-        let task = runtime.spawn(async move {
-            loop {
-                if !owned.connections.try_tick() && !owned.others.try_tick() {
-                    tokio::select! {
-                        biased;
-                        () = owned.connections.tick() => {}
-                        () = owned.others.tick() => {}
-                    }
-                }
-                consume_budget().await;
-            }
-        });
-        Ok(Self(Arc::new(Inner { runtime, queues, _task: AbortOnDropHandle::new(task) })))
+        let (runtime, board) = (current_runtime()?, Arc::<Mutex<Board>>::default());
+        let task = runtime.spawn(Worker(board.clone()).work());
+        Ok(Self(Arc::new(Inner { runtime, board, _task: AbortOnDropHandle::new(task) })))
     }
 
     /// Jobs run in the order in which they become ready. Each must come to an end by itself.
     pub(crate) fn spawn(&self, job: impl Future + Send + 'static) {
-        if let Some(queues) = self.0.queues.upgrade() {
-            queues.others.spawn(self.stay_for(job)).detach();
-        }
+        self.post(false, job);
     }
 
-    /// Runs a connection's job ahead of the others, and drops it when its link is severed.
+    /// Runs a connection's job until its link is severed. It goes ahead of the others, so that no
+    /// renewal waits behind a burst of requests.
     pub fn serve(&self, severed: &CancellationToken, job: impl Future + Send + 'static) {
-        if let Some(queues) = self.0.queues.upgrade() {
-            let job = severed.clone().run_until_cancelled_owned(job);
-            queues.connections.spawn(self.stay_for(job)).detach();
-        }
+        self.post(true, severed.clone().run_until_cancelled_owned(job));
     }
 
     pub(crate) fn runtime(&self) -> &Handle {
         &self.0.runtime
     }
 
-    fn stay_for<F: Future>(&self, job: F) -> impl Future<Output = ()> + use<F> {
+    fn post(&self, urgent: bool, future: impl Future + Send + 'static) {
         let crew = self.clone();
-        job.map(|_| drop(crew))
+        let future = Mutex::new(Some(future.map(|_| drop(crew)).boxed()));
+        let job =
+            Arc::new(Job { future, urgent, queued: false.into(), board: self.0.board.clone() });
+        let mut board = self.0.board.lock();
+        if !board.closed {
+            board.jobs.insert(job.key(), job.clone());
+            drop(board);
+            job.wake();
+        }
+    }
+}
+
+/// No future is polled or dropped while this is locked, since either may wake a job.
+#[derive(Default)]
+struct Board {
+    /// All that are unfinished.
+    jobs: HashMap<usize, Arc<Job>>,
+    urgent: VecDeque<Arc<Job>>,
+    ready: VecDeque<Arc<Job>>,
+    /// Present only while the worker has nothing to do.
+    idle: Option<Waker>,
+    closed: bool,
+}
+
+struct Job {
+    future: Mutex<Option<BoxFuture<'static, ()>>>,
+    urgent: bool,
+    queued: AtomicBool,
+    board: Arc<Mutex<Board>>,
+}
+
+impl Job {
+    fn key(self: &Arc<Self>) -> usize {
+        Arc::as_ptr(self).addr()
+    }
+
+    /// A job that panics is dropped, as a task would be.
+    fn run(self: Arc<Self>) {
+        self.queued.swap(false, SeqCst);
+        let (waker, mut future) = (Waker::from(self.clone()), self.future.lock());
+        let poll = || future.as_mut().map(|f| f.poll_unpin(&mut Context::from_waker(&waker)));
+        if let Ok(Some(Poll::Ready(()))) | Err(_) = catch_unwind(AssertUnwindSafe(poll)) {
+            *future = None;
+            let mut board = self.board.lock();
+            board.jobs.remove(&self.key());
+            shrink(&mut board.jobs);
+        }
+    }
+}
+
+impl Wake for Job {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if self.queued.swap(true, SeqCst) {
+            return;
+        }
+        let mut board = self.board.lock();
+        match (board.closed, self.urgent) {
+            (true, _) => {}
+            (false, true) => board.urgent.push_back(self.clone()),
+            (false, false) => board.ready.push_back(self.clone()),
+        }
+        let idle = board.idle.take();
+        drop(board);
+        idle.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The task's side. The jobs are dropped with it.
+struct Worker(Arc<Mutex<Board>>);
+
+impl Worker {
+    async fn work(self) {
+        loop {
+            poll_fn(|cx| self.next(cx)).await.run();
+            consume_budget().await;
+        }
+    }
+
+    fn next(&self, cx: &Context<'_>) -> Poll<Arc<Job>> {
+        let mut board = self.0.lock();
+        let job = board.urgent.pop_front().or_else(|| board.ready.pop_front());
+        if job.is_none() {
+            board.idle = Some(cx.waker().clone());
+            board.ready.shrink_to(256);
+        }
+        job.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let board = mem::replace(&mut *self.0.lock(), Board { closed: true, ..Board::default() });
+        board.jobs.values().for_each(|job| *job.future.lock() = None);
     }
 }
 
@@ -112,6 +196,21 @@ mod tests {
         severed.cancel();
         yield_now().await;
         assert_eq!(tasks(), 0);
+    }
+
+    #[tokio::test]
+    async fn job_that_panics_is_dropped_and_the_rest_go_on() {
+        let (crew, (ran, mut order)) = (Crew::start().unwrap(), mpsc::unbounded_channel());
+        for fails in [true, false] {
+            let ran = ran.clone();
+            crew.spawn(async move {
+                assert!(!fails);
+                ran.send(())
+            });
+        }
+        drop(ran);
+        assert_eq!((order.recv().await, order.recv().await), (Some(()), None));
+        assert!(crew.0.board.lock().jobs.is_empty());
     }
 
     #[test]
