@@ -74,6 +74,11 @@ async fn command_gets_its_streams_its_token_and_its_exit_status(kit: &Kit) {
     assert_eq!(outcome(&mut lockctl(&url, "run a", "kill -9 $$")), (137, String::new()));
     assert_eq!(outcome(&mut lockctl(&url, "run a -- /no/such/command", "")).0, 127);
     assert_eq!(outcome(&mut lockctl(&url, "run a -- /", "")).0, 126);
+    let careless = ["--ignore-signal=CHLD", LOCKCTL, "run", "a", "--", "sh", "-c", "exit 7"];
+    assert_eq!(
+        outcome(Command::new("env").args(careless).env("LOCK_URL", &url)),
+        (7, String::new())
+    );
     assert_eq!(outcome(&mut lockctl(&url, "list --json", "")), (0, "[]\n".into()));
 }
 

@@ -1,7 +1,7 @@
 //! Signals are blocked and waited for, not handled. That leaves their dispositions as they were, so
-//! the command ignores what `lockctl` was told to ignore.
+//! the command ignores what `lockctl` was told to ignore, except for SIGCHLD.
 
-use std::{fs, thread};
+use std::{fs, io, sync::Arc, thread};
 
 use nix::sys::signal::{SigSet, Signal, Signal::*, raise};
 use tokio::sync::mpsc;
@@ -15,7 +15,9 @@ pub(super) struct Signals(mpsc::UnboundedReceiver<Signal>);
 
 impl Signals {
     /// Must be called before any other thread starts, so that all inherit the mask.
-    pub(super) fn catch() -> nix::Result<Self> {
+    pub(super) fn catch() -> io::Result<Self> {
+        // If it stayed ignored, the kernel would discard the command's exit status.
+        signal_hook::flag::register(SIGCHLD as i32, Arc::default())?;
         let caught = SigSet::from_iter(CAUGHT);
         // With SIGTTOU blocked, a process in the background may take the terminal back.
         (caught | SIGTTOU).thread_block()?;
