@@ -1,10 +1,10 @@
 //! The job that takes one entry from join to withdrawal. It outlives the callers, which is what
 //! makes every request cancel-safe.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, pending};
-use tokio::time::timeout;
+use tokio::{sync::SemaphorePermit, time::timeout};
 
 use super::{
     Shared,
@@ -27,7 +27,7 @@ const LINGER: Duration = Duration::from_millis(1);
 pub(super) async fn run(shared: Arc<Shared>, order: Order) {
     let courier = Courier { shared, order };
     let outcome = match courier.prepare().await {
-        Some((live, progress)) => courier.deliver(&live, progress).await,
+        Some((live, admitted, progress)) => courier.deliver(&live, admitted, progress).await,
         None => Ok(()),
     };
     courier.line(|line| line.remove(courier.order.slot, &outcome));
@@ -46,26 +46,31 @@ enum Known {
 }
 
 impl Courier {
-    async fn prepare(&self) -> Option<(Arc<Live>, Progress)> {
+    /// Waits for admission and a session, for as long as anyone wants the entry.
+    async fn prepare(&self) -> Option<(Arc<Live>, SemaphorePermit<'_>, Progress)> {
         if self.order.may_linger {
             let _ = timeout(LINGER, self.order.signal.notified()).await;
         }
-        Some((self.session().await?, self.line(|line| line.seal(self.order.slot))??))
-    }
-
-    /// Waits for a session, for as long as anyone wants the entry.
-    async fn session(&self) -> Option<Arc<Live>> {
+        let mut ready =
+            pin!(async { (self.shared.admission.acquire().await, self.shared.live().await) });
         while !matches!(self.chore(), Chore::Leave) {
-            tokio::select! {
+            let (admitted, live) = tokio::select! {
                 biased;
-                live = self.shared.live() => return live.inspect_err(|error| self.fail(error)).ok(),
-                () = self.order.signal.notified() => {}
-            }
+                ready = &mut ready => ready,
+                () = self.order.signal.notified() => continue,
+            };
+            let live = live.inspect_err(|error| self.fail(error)).ok()?;
+            return Some((live, admitted.ok()?, self.line(|line| line.seal(self.order.slot))??));
         }
         None
     }
 
-    async fn deliver(&self, live: &Live, progress: Progress) -> Result<()> {
+    async fn deliver(
+        &self,
+        live: &Live,
+        admitted: SemaphorePermit<'_>,
+        progress: Progress,
+    ) -> Result<()> {
         let mode =
             if let Terms::Solo { mode, .. } = self.order.terms { mode } else { Mode::Exclusive };
         let entry = live.enrol(self.order.stored_name.clone(), mode);
@@ -78,7 +83,7 @@ impl Courier {
                 }
                 loss
             }
-            loss = self.serve(live, &entry, progress) => loss,
+            loss = self.serve(live, &entry, admitted, progress) => loss,
         };
         // The guard ends before the entry leaves, and so before anyone else can be granted.
         entry.lease().end(loss);
@@ -96,7 +101,14 @@ impl Courier {
     }
 
     /// Keeps the server and the line in step, until the entry is unwanted or gone.
-    async fn serve(&self, live: &Live, entry: &Entry, progress: Progress) -> Loss {
+    async fn serve(
+        &self,
+        live: &Live,
+        entry: &Entry,
+        admitted: SemaphorePermit<'_>,
+        progress: Progress,
+    ) -> Loss {
+        let mut admitted = Some(admitted);
         let mut backoff = Backoff::new(live.ttl);
         let mut known = Known::Nothing;
         loop {
@@ -111,6 +123,7 @@ impl Courier {
                 }
                 (Chore::Rest, _, known) => Ok(self.rest(known).await),
             };
+            drop(admitted.take());
             match step.and_then(|standing| self.learn(entry, standing, &mut known)) {
                 Ok(true) => backoff = Backoff::new(live.ttl),
                 Ok(false) => return Loss::Revoked,

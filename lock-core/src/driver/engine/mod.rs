@@ -65,6 +65,9 @@ struct Shared {
     state: Mutex<State>,
     /// The current session, or why there is none.
     session: watch::Sender<Result<Arc<Live>>>,
+    /// Lets a burst of requests become entries a few at a time. Otherwise every renewal would have
+    /// to cover them all, and releases would wait until the last had joined.
+    admission: Semaphore,
     in_flight: Semaphore,
     waiters: AtomicUsize,
     tickets: AtomicU64,
@@ -117,6 +120,7 @@ impl Engine {
             crew: OnceLock::new(),
             state: Mutex::default(),
             session: watch::Sender::new(Err(Error::unavailable("not connected yet"))),
+            admission: Semaphore::new(MAX_IN_FLIGHT),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             waiters: AtomicUsize::new(0),
             tickets: AtomicU64::new(0),

@@ -33,7 +33,7 @@ pub(super) struct Live {
     pub(super) ttl: Duration,
     pub(super) warnings: Vec<String>,
     opened: Instant,
-    register: Register,
+    pub(super) register: Register,
     /// Starts at a random number, so that no two sessions use the same ids.
     next_id: AtomicU64,
 }

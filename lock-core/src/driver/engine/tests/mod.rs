@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use self::faulty::{Faulty, Network, TTL};
-use super::Engine;
+use super::{Engine, MAX_IN_FLIGHT};
 use crate::{
     ErrorKind, Fairness, Guard, Mode, Request, Token,
     driver::{Driver, Settings},
@@ -275,6 +275,21 @@ async fn crowd_moves_up_to_the_server_only_while_half_the_window_is_free() {
         assert_eq!(other.inspect("a").await.unwrap().waiting(), on_the_server);
         drop(holder);
         waiters.join_all().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn burst_on_many_names_has_few_entries_at_a_time() {
+    let (engine, _) = client(&MemoryDriver::default(), 0).await;
+    let live = engine.shared().live().await.unwrap();
+    let mut burst = JoinSet::new();
+    for (engine, name) in (0..5000).map(|n| (engine.clone(), n.to_string())) {
+        burst.spawn(async move { engine.acquire(Request::new(&name)).await?.release().await });
+    }
+    while let Some(done) = burst.join_next().await {
+        done.unwrap().unwrap();
+        let entries = live.register.lock().len();
+        assert!(entries <= 3 * MAX_IN_FLIGHT, "{entries} entries");
     }
 }
 
