@@ -17,8 +17,8 @@ use crate::{
 };
 
 /// Several small batches let the server run one while the client works on the replies to another.
-const LANES: usize = 4;
-const OPS_PER_BATCH: usize = 32;
+const LANES: usize = 8;
+const OPS_PER_BATCH: usize = 8;
 
 /// What all of a session's nodes share.
 pub(crate) struct Context {

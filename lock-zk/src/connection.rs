@@ -133,9 +133,13 @@ impl spawns_core::Spawn for CapturedTask {
 }
 
 /// Ends at the first sign of trouble.
-async fn run(task: Arc<CapturedTask>, state: StateWatcher, timeout: Duration) {
+fn run(
+    task: Arc<CapturedTask>,
+    state: StateWatcher,
+    timeout: Duration,
+) -> impl Future<Output = ()> {
     let mut polled = Instant::now();
-    let healthy = poll_fn(|cx| {
+    poll_fn(move |cx| {
         // The task ticks often, so a long gap means that this process was paused.
         let paused = polled.elapsed() > timeout * 3 / 4;
         polled = Instant::now();
@@ -145,8 +149,7 @@ async fn run(task: Arc<CapturedTask>, state: StateWatcher, timeout: Duration) {
             SessionState::SyncConnected if running => Poll::Pending,
             _ => Poll::Ready(()),
         }
-    });
-    healthy.await;
+    })
 }
 
 fn connector(target: &Target) -> Result<Connector> {

@@ -171,7 +171,7 @@ impl Shared {
             crew
         });
         if first {
-            // A task of its own, so that its timers do not wait behind a burst of couriers.
+            // A task of its own, so that the deadline is kept whatever the crew is busy with.
             crew.runtime().spawn(self.vital(watchdog::run(self.clone())));
         }
         crew
@@ -226,7 +226,7 @@ impl Shared {
     fn dispatch(self: &Arc<Self>, orders: Vec<line::Order>) {
         let Some(crew) = self.crew.get() else { return };
         for order in orders {
-            crew.spawn(self.vital(courier::run(self.clone(), order)));
+            crew.spawn_behind(self.vital(courier::run(self.clone(), order)));
         }
     }
 

@@ -34,7 +34,13 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
     where
         F: Future<Output = Result<Vec<Result<Out>>>> + Send + 'static,
     {
-        let send: Arc<Sender<Op, Out>> = Arc::new(move |ops| Box::pin(send(ops)));
+        let send: Arc<Sender<Op, Out>> = Arc::new(move |ops| {
+            let panicked = |_| Err(Error::unavailable("the client crate panicked"));
+            AssertUnwindSafe(send(ops))
+                .catch_unwind()
+                .map(move |sent| sent.unwrap_or_else(panicked))
+                .boxed()
+        });
         let (queue, queued) = mpsc::unbounded_channel::<(Op, Reply<Out>)>();
         for queued in std::iter::repeat_n(Arc::new(Mutex::new(queued)), lanes) {
             let (send, mut batch) = (send.clone(), Vec::new());
@@ -42,8 +48,7 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
                 while queued.lock().await.recv_many(&mut batch, size).await > 0 {
                     let (ops, replies) =
                         batch.drain(..).filter(|(_, reply)| !reply.is_closed()).unzip();
-                    // A client crate's panic fails one batch, and leaves the lane open.
-                    let _ = AssertUnwindSafe(deliver(&*send, ops, replies)).catch_unwind().await;
+                    deliver(&*send, ops, replies).await;
                 }
             });
         }
@@ -117,10 +122,11 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn lane_outlives_a_panic_and_a_batch_that_nobody_waits_for() {
-        let (batcher, second) = (batcher(1), Duration::from_secs(1));
-        assert!(batcher.call(0).await.is_err());
-        assert!(timeout(second, batcher.call(1)).await.is_err());
-        assert_eq!(timeout(second, batcher.call(2)).await.unwrap().unwrap(), 1);
+    async fn batcher_outlives_a_panic_and_a_batch_that_nobody_waits_for() {
+        for (batcher, second) in [1, 2].map(|lanes| (batcher(lanes), Duration::from_secs(1))) {
+            assert!(batcher.call(0).await.is_err());
+            assert!(timeout(second, batcher.call(1)).await.is_err());
+            assert_eq!(timeout(second, batcher.call(2)).await.unwrap().unwrap(), 1);
+        }
     }
 }

@@ -18,12 +18,14 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{runtime::Handle, task::coop::consume_budget};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::shrink;
 use crate::{Error, ErrorKind, Result};
+
+const BACKLOG_PER_ROUND: usize = 64;
 
 /// Clones are the same crew. It ends once they have been dropped and its jobs are done, or else
 /// with its runtime.
@@ -45,48 +47,59 @@ impl Crew {
 
     /// Jobs run in the order in which they become ready. Each must come to an end by itself.
     pub(crate) fn spawn(&self, job: impl Future + Send + 'static) {
-        self.post(false, job);
+        self.post(job, |board| &mut board.ready);
     }
 
-    /// Runs a connection's job until its link is severed. It goes ahead of the others, so that no
-    /// renewal waits behind a burst of requests.
+    /// As [`Self::spawn`], for jobs that come in bursts. They begin a few at a time, so that a
+    /// burst delays no deadline, dial or reply by much.
+    pub(crate) fn spawn_behind(&self, job: impl Future + Send + 'static) {
+        self.post(job, |board| &mut board.backlog);
+    }
+
+    /// Runs a connection's job, until its link is severed.
     pub fn serve(&self, severed: &CancellationToken, job: impl Future + Send + 'static) {
-        self.post(true, severed.clone().run_until_cancelled_owned(job));
+        self.spawn(severed.clone().run_until_cancelled_owned(job));
     }
 
     pub(crate) fn runtime(&self) -> &Handle {
         &self.0.runtime
     }
 
-    fn post(&self, urgent: bool, future: impl Future + Send + 'static) {
+    fn post(&self, future: impl Future + Send + 'static, queue: fn(&mut Board) -> &mut Queue) {
         let crew = self.clone();
         let future = Mutex::new(Some(future.map(|_| drop(crew)).boxed()));
-        let job =
-            Arc::new(Job { future, urgent, queued: false.into(), board: self.0.board.clone() });
+        let job = Arc::new(Job { future, queued: true.into(), board: self.0.board.clone() });
         let mut board = self.0.board.lock();
         if !board.closed {
             board.jobs.insert(job.key(), job.clone());
-            drop(board);
-            job.wake();
+            queue(&mut board).push_back(job);
+            rouse(board);
         }
     }
 }
+
+type Queue = VecDeque<Arc<Job>>;
 
 /// No future is polled or dropped while this is locked, since either may wake a job.
 #[derive(Default)]
 struct Board {
     /// All that are unfinished.
     jobs: HashMap<usize, Arc<Job>>,
-    urgent: VecDeque<Arc<Job>>,
-    ready: VecDeque<Arc<Job>>,
+    ready: Queue,
+    backlog: Queue,
     /// Present only while the worker has nothing to do.
     idle: Option<Waker>,
     closed: bool,
 }
 
+fn rouse(mut board: MutexGuard<'_, Board>) {
+    let idle = board.idle.take();
+    drop(board);
+    idle.into_iter().for_each(Waker::wake);
+}
+
 struct Job {
     future: Mutex<Option<BoxFuture<'static, ()>>>,
-    urgent: bool,
     queued: AtomicBool,
     board: Arc<Mutex<Board>>,
 }
@@ -120,14 +133,10 @@ impl Wake for Job {
             return;
         }
         let mut board = self.board.lock();
-        match (board.closed, self.urgent) {
-            (true, _) => {}
-            (false, true) => board.urgent.push_back(self.clone()),
-            (false, false) => board.ready.push_back(self.clone()),
+        if !board.closed {
+            board.ready.push_back(self.clone());
+            rouse(board);
         }
-        let idle = board.idle.take();
-        drop(board);
-        idle.into_iter().for_each(Waker::wake);
     }
 }
 
@@ -136,20 +145,28 @@ struct Worker(Arc<Mutex<Board>>);
 
 impl Worker {
     async fn work(self) {
+        let mut round = Queue::new();
         loop {
-            poll_fn(|cx| self.next(cx)).await.run();
-            consume_budget().await;
+            poll_fn(|cx| self.next_round(cx, &mut round)).await;
+            while let Some(job) = round.pop_front() {
+                job.run();
+                consume_budget().await;
+            }
+            round.shrink_to(4 * BACKLOG_PER_ROUND);
         }
     }
 
-    fn next(&self, cx: &Context<'_>) -> Poll<Arc<Job>> {
-        let mut board = self.0.lock();
-        let job = board.urgent.pop_front().or_else(|| board.ready.pop_front());
-        if job.is_none() {
-            board.idle = Some(cx.waker().clone());
-            board.ready.shrink_to(256);
+    /// Fills the empty `round` with the jobs that are ready, and some of the backlog.
+    fn next_round(&self, cx: &Context<'_>, round: &mut Queue) -> Poll<()> {
+        let Board { ready, backlog, idle, .. } = &mut *self.0.lock();
+        mem::swap(round, ready);
+        round.extend(backlog.drain(..backlog.len().min(BACKLOG_PER_ROUND)));
+        if round.is_empty() {
+            *idle = Some(cx.waker().clone());
+            backlog.shrink_to(4 * BACKLOG_PER_ROUND);
+            return Poll::Pending;
         }
-        job.map_or(Poll::Pending, Poll::Ready)
+        Poll::Ready(())
     }
 }
 
@@ -176,13 +193,21 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn connection_runs_ahead_of_a_burst() {
+    async fn backlog_neither_delays_a_busy_job_much_nor_starves() {
         let (crew, (ran, mut order)) = (Crew::start().unwrap(), mpsc::unbounded_channel());
         for ran in std::iter::repeat_n(ran.clone(), 1000) {
-            crew.spawn(async move { ran.send("courier") });
+            crew.spawn_behind(async move { ran.send('b') });
         }
-        crew.serve(&CancellationToken::new(), async move { ran.send("connection") });
-        assert_eq!(order.recv().await, Some("connection"));
+        crew.spawn(poll_fn(move |cx| {
+            cx.waker().wake_by_ref();
+            if ran.send('-').is_ok() { Poll::Pending } else { Poll::Ready(()) }
+        }));
+        for _ in 0..3 {
+            assert_eq!(order.recv().await, Some('-'));
+            for _ in 0..BACKLOG_PER_ROUND {
+                assert_eq!(order.recv().await, Some('b'));
+            }
+        }
     }
 
     #[tokio::test]
