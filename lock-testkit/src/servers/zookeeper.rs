@@ -58,8 +58,6 @@ impl Recipe for ZooKeeper {
                 "-Dzookeeper.preAllocSize=1024",
             ]);
             java.arg("-Dzookeeper.fastleader.maxNotificationInterval=400");
-            // Tests kill the process, never the machine, so its writes are safe without an fsync.
-            java.arg("-Dzookeeper.forceSync=no");
         }
         java.args([
             "-cp",

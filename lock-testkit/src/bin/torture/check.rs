@@ -10,7 +10,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Report {
     figures: Vec<(&'static str, String)>,
-    /// Conflicts that Redis's loss of its data explains.
+    /// Conflicts that a server's loss of live entries explains.
     excused: u64,
     pub(crate) violations: Vec<(&'static str, String)>,
 }
@@ -38,7 +38,7 @@ pub(crate) fn check(history: &History) -> Report {
             "stale tokens refused",
             counters().map(|counter| counter.refusals).sum::<u64>().to_string(),
         ),
-        ("conflicts after Redis lost its data", report.excused.to_string()),
+        ("conflicts under the stated exceptions", report.excused.to_string()),
     ];
     report
 }
@@ -78,8 +78,8 @@ fn check_name(history: &History, holds: &[&Hold], report: &mut Report) {
     }
 }
 
-/// The stated exception: `stale` was asked for before Redis came back empty, and `conflict` began
-/// before the last renewal from before that could have run out.
+/// The stated exceptions: `stale` was asked for before Redis came back empty or a frozen etcd member
+/// went on, and `conflict` began before the last renewal from before that could have run out.
 fn survived_a_wipe(history: &History, stale: &Hold, conflict: &Hold) -> bool {
     let began = conflict.valid.start;
     history

@@ -50,7 +50,7 @@ pub(crate) struct History {
     pub(crate) counters: BTreeMap<String, Counter>,
     pub(crate) losses: u64,
     pub(crate) faults: BTreeMap<&'static str, u64>,
-    /// When Redis was down, to come back empty.
+    /// When Redis was down, to come back empty, or a frozen etcd member went on.
     pub(crate) wipes: Vec<Range<Duration>>,
     /// What went wrong in plain sight: a stuck lock, a crash, an unexpected error.
     pub(crate) failures: Vec<(&'static str, String)>,

@@ -28,6 +28,8 @@ pub(crate) struct Nemesis<'a> {
     /// Who suffers, and until when.
     wounds: Vec<(Victim, Duration)>,
     redis_killed: Option<Duration>,
+    /// Members that, if they led, may revoke live leases when they go on.
+    frozen_etcd: Vec<usize>,
 }
 
 impl<'a> Nemesis<'a> {
@@ -39,7 +41,15 @@ impl<'a> Nemesis<'a> {
     ) -> Self {
         let mut random = Rng::with_seed(seed);
         workers.iter_mut().for_each(|worker| worker.start(random.u64(..)));
-        Self { servers, workers, history, random, wounds: Vec::new(), redis_killed: None }
+        Self {
+            servers,
+            workers,
+            history,
+            random,
+            wounds: Vec::new(),
+            redis_killed: None,
+            frozen_etcd: Vec::new(),
+        }
     }
 
     /// Waits a moment, healing what is due, and then injects one fault.
@@ -65,6 +75,7 @@ impl<'a> Nemesis<'a> {
         };
         if self.wounds.iter().all(|(wounded, ..)| *wounded != victim) {
             let fault = self.wound(victim, kind);
+            println!("{:.3?}: {fault}, {victim:?}", now());
             *self.history.lock().faults.entry(fault).or_default() += 1;
             // Redis is back within the TTL more often, which is when losing its data matters.
             let length =
@@ -82,6 +93,8 @@ impl<'a> Nemesis<'a> {
             Victim::Worker(index) => &mut self.workers[index],
             Victim::Server(member) if kind == 12 => {
                 self.servers.freeze(member);
+                self.frozen_etcd
+                    .extend((self.servers.backend() == Backend::Etcd).then_some(member));
                 return "server frozen";
             }
             Victim::Server(member) => {
@@ -113,12 +126,17 @@ impl<'a> Nemesis<'a> {
         for (victim, ..) in self.wounds.extract_if(.., |(.., until)| *until <= at) {
             match victim {
                 Victim::Server(member) => {
+                    let thawed = self
+                        .frozen_etcd
+                        .extract_if(.., |frozen| *frozen == member)
+                        .map(|_| now())
+                        .last();
                     self.servers.thaw(member);
                     self.servers.launch(member);
                     self.history
                         .lock()
                         .wipes
-                        .extend(self.redis_killed.take().map(|killed| killed..now()));
+                        .extend(self.redis_killed.take().or(thawed).map(|since| since..now()));
                 }
                 Victim::Worker(index) => {
                     let worker = &mut self.workers[index];

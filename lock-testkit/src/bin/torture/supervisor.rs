@@ -96,7 +96,7 @@ pub(crate) fn run(
         }
         nemesis.heal_all();
         if !caught() {
-            expect_progress(&history);
+            expect_progress(&history, site.servers());
         }
     }
     nemesis.workers.iter_mut().for_each(Worker::kill);
@@ -111,7 +111,7 @@ pub(crate) fn run(
 }
 
 /// With everything healed, every worker must get every name again.
-fn expect_progress(history: &Mutex<History>) {
+fn expect_progress(history: &Mutex<History>, servers: &Servers) {
     let mut seen = history.lock().holds.len();
     let mut owed: Vec<_> =
         (0..WORKERS).flat_map(|worker| NAMES.map(|name| (worker, name))).collect();
@@ -122,8 +122,21 @@ fn expect_progress(history: &Mutex<History>) {
         owed.is_empty()
     });
     if !paid {
-        history.lock().failures.push(("stuck", format!("no grant after healing for {owed:?}")));
+        let detail = format!("no grant after healing for {owed:?}{}", views(servers));
+
+        history.lock().failures.push(("stuck", detail));
     }
+}
+
+/// What each member says of each name, since members that disagree are the server's fault.
+fn views(servers: &Servers) -> String {
+    let view = |address: String| {
+        let url = format!("{}://{address}", servers.backend().scheme());
+        let client = lock_any::blocking::connect(&url);
+        let view = client.map(|client| NAMES.map(|name| client.inspect(name)));
+        format!("\n    {address}: {view:?}")
+    };
+    servers.addresses().into_iter().map(view).collect()
 }
 
 fn within_recovery(mut condition: impl FnMut() -> bool) -> bool {
