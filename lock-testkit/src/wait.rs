@@ -51,10 +51,11 @@ pub async fn shows(client: &Client, name: &str, holders: Option<usize>, waiting:
 /// Waits until a crowd on one client has moved up to the server as far as it will. The window of 256
 /// fills in large steps, so where it stops depends on how the crowd arrived.
 pub async fn window_fills(client: &dyn DistributedLock, name: &str) {
-    eventually("the window is more than half full", async || {
-        let waiting = client.inspect(name).await.unwrap().waiting();
+    eventually("one holds, and the window is more than half full", async || {
+        let status = client.inspect(name).await.unwrap();
+        let waiting = status.waiting();
         assert!(waiting <= 256, "the server has {waiting} waiters");
-        waiting > 128
+        status.holders().len() == 1 && waiting > 128
     })
     .await;
 }
