@@ -1,6 +1,9 @@
 # Servers to try lock-any against. The tests and benchmarks start their own, and do not need this.
 #
 #   docker compose up -d                      zk://127.0.0.1  redis://127.0.0.1  etcd://127.0.0.1
+#                                             postgres://app:secret@127.0.0.1/shop
+#                                             mysql://app:secret@127.0.0.1/shop
+#   docker compose --profile pooler up -d     also postgres://app:secret@127.0.0.1:6432/shop
 #   docker compose --profile ensemble up -d   also zk://127.0.0.1:2182,127.0.0.1:2183,127.0.0.1:2184
 
 x-healthy: &healthy
@@ -45,6 +48,32 @@ services:
     healthcheck:
       <<: *healthy
       test: [CMD, etcdctl, endpoint, health]
+
+  postgres:
+    image: postgres:17
+    environment: { POSTGRES_USER: app, POSTGRES_PASSWORD: secret, POSTGRES_DB: shop }
+    ports: ["127.0.0.1:5432:5432"]
+    healthcheck:
+      <<: *healthy
+      test: [CMD, pg_isready, -h, 127.0.0.1, -U, app, -d, shop]
+
+  pgbouncer:
+    image: edoburu/pgbouncer:latest
+    profiles: [pooler]
+    environment:
+      DATABASE_URL: postgres://app:secret@postgres/shop
+      AUTH_TYPE: scram-sha-256
+      POOL_MODE: transaction
+    ports: ["127.0.0.1:6432:5432"]
+    depends_on: [postgres]
+
+  mysql:
+    image: mysql:8.4
+    environment: { MYSQL_USER: app, MYSQL_PASSWORD: secret, MYSQL_DATABASE: shop, MYSQL_RANDOM_ROOT_PASSWORD: "yes" }
+    ports: ["127.0.0.1:3306:3306"]
+    healthcheck:
+      <<: *healthy
+      test: [CMD, mysqladmin, ping, -h, 127.0.0.1]
 
   zookeeper-1:
     <<: *zookeeper

@@ -12,7 +12,7 @@ use crate::{
     report::{Row, figure},
 };
 
-const WIDTH: i32 = 960;
+const WIDTH: i32 = 1700;
 const LABELS: i32 = 150;
 const BAR: i32 = 14;
 const GREY: RGBColor = RGBColor(150, 150, 150);
@@ -28,37 +28,28 @@ struct Bar {
 pub(crate) fn draw_all(folder: &Path, rows: &[Row]) -> Result<(), Box<dyn Error>> {
     let bar = |row: &Row, at: (&str, &str), label: &str, value| {
         let colour = match &*row.contender {
-            "lock-any fair" => RGBColor(0, 114, 178),
+            "lock-any fair" | "lock-any dropped" => RGBColor(0, 114, 178),
             "lock-any unfair" => RGBColor(230, 159, 0),
             _ => GREY,
         };
         Bar { at: (at.0.to_owned(), at.1.to_owned()), label: label.to_owned(), value, colour }
     };
     let in_group = |group: &'static str| rows.iter().filter(move |row| row.group == group);
-    let rivals = |row: &Row| {
-        let race = (row.server.clone(), row.workload);
-        in_group("comparison").filter(move |peer| {
-            peer.role == Role::Peer && (&peer.server, peer.workload) == (&race.0, race.1)
-        })
-    };
-    let best_peer =
-        |row: &Row| rivals(row).all(|peer| peer.grants_per_second <= row.grants_per_second);
-    let raced = || {
-        in_group("comparison").filter(|row| {
-            row.role != Role::Floor
-                && (rivals(row).count() > 0 || !row.workload.starts_with("crowd 1x"))
-        })
+    let raced = || in_group("uncontended").chain(in_group("contended"));
+    let is_best_peer = |row: &Row| {
+        let mut rivals = raced().filter(|peer| peer.role == Role::Peer && peer.is_same_race(row));
+        rivals.all(|peer| peer.grants_per_second <= row.grants_per_second)
     };
     let short = |row: &Row| {
         row.contender.replace("lock-any ", "").split(',').next().unwrap_or_default().to_owned()
     };
-    let shown = || raced().filter(|row| row.role == Role::Ours || best_peer(row));
+    let shown = || raced().filter(|row| row.role != Role::Peer || is_best_peer(row));
 
     let rates = shown()
         .map(|row| bar(row, (row.workload, &row.server), &short(row), row.grants_per_second));
     draw(
         &folder.join("throughput.svg"),
-        "Grants per second: lock-any (coloured) and the best peer. Log scale; longer is better.",
+        "Grants per second: lock-any (coloured), the best peer and the floor. Log scale; longer is better.",
         rates.collect(),
     )?;
     let hot = shown().filter(|row| row.workload.starts_with("hot"));

@@ -151,6 +151,7 @@ impl Cell {
         let cpu = || Duration::from(clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).unwrap());
         let requests = || {
             at.servers()
+                .filter(|servers| !servers.backend().is_store())
                 .map(|servers| servers.requests() + servers.redis_calls(contender.plain_commands()))
         };
         let mut before = None;

@@ -7,9 +7,12 @@ mod options;
 mod plan;
 mod report;
 mod stage;
+mod target;
 mod workload;
 
 use std::{env, fs, os::unix::process::CommandExt, path::Path, process::Command};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{harness::Harness, options::Options};
 
@@ -29,6 +32,9 @@ pub fn main() {
         eprintln!("{problem}");
         std::process::exit(2)
     });
+    // Hundreds of clients need as many sockets, here and in the servers that inherit this.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let mut harness = Harness::new();
     plan::run(&mut harness, &options);
     let rows = harness.finish();

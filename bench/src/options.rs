@@ -2,7 +2,7 @@
 
 use std::{env, num::NonZero, time::Duration};
 
-use lock_core::driver::support::Target;
+use crate::target::Target;
 
 pub(crate) struct Options {
     /// The user's own servers; if there are none, the benchmark starts its own.

@@ -26,7 +26,7 @@ pub(crate) struct Row {
     pub(crate) fairness: f64,
     pub(crate) cpu_ms_per_round: f64,
     pub(crate) cpu_us_per_grant: f64,
-    /// Unknown on a user's own server.
+    /// Unknown on a store, and on a user's own server.
     pub(crate) requests_per_round: Option<f64>,
     pub(crate) requests_per_grant: Option<f64>,
     pub(crate) refused_per_round: f64,
@@ -49,7 +49,7 @@ impl Row {
         self.is_same_race(other) && self.contender == other.contender
     }
 
-    fn is_same_race(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_race(&self, other: &Self) -> bool {
         (self.group, &self.server, self.workload) == (other.group, &other.server, other.workload)
     }
 }
@@ -67,9 +67,9 @@ fn optional(value: Option<f64>) -> String {
 type Column<'a> = (&'a str, &'a dyn Fn(&Row) -> String);
 
 pub(crate) fn tables(rows: &[Row]) -> String {
-    let against_best_peer = |row: &Row| {
-        let peers = rows.iter().filter(|peer| peer.role == Role::Peer && peer.is_same_race(row));
-        let best = peers.map(|peer| peer.grants_per_second).reduce(f64::max);
+    let against_best = |role: Role, row: &Row| {
+        let rivals = rows.iter().filter(|rival| rival.role == role && rival.is_same_race(row));
+        let best = rivals.map(|rival| rival.grants_per_second).reduce(f64::max);
         optional(best.filter(|_| row.role == Role::Ours).map(|best| row.grants_per_second / best))
     };
     let argument: [Column<'_>; 6] = [
@@ -84,9 +84,10 @@ pub(crate) fn tables(rows: &[Row]) -> String {
         ("requests", &|row| optional(row.requests_per_round)),
         ("CPU ms", &|row| figure(row.cpu_ms_per_round)),
     ];
-    let comparison: [Column<'_>; 8] = [
+    let comparison: [Column<'_>; 9] = [
         ("grants/s", &|row| figure(row.grants_per_second)),
-        ("x best peer", &against_best_peer),
+        ("x best peer", &|row| against_best(Role::Peer, row)),
+        ("x floor", &|row| against_best(Role::Floor, row)),
         ("p50 ms", &|row| figure(row.p50_wait_ms)),
         ("p99 ms", &|row| figure(row.p99_wait_ms)),
         ("longest ms", &|row| figure(row.longest_wait_ms)),
@@ -96,7 +97,9 @@ pub(crate) fn tables(rows: &[Row]) -> String {
     ];
     table(rows, "argument", "ZooKeeper against Redis: the textbook recipes", &argument)
         + &table(rows, "idle", &format!("The cost of waiting for {IDLE:?}"), &idle)
-        + &table(rows, "comparison", "lock-any and its peers", &comparison)
+        + &table(rows, "uncontended", "Locks that nobody else wants", &comparison)
+        + &table(rows, "contended", "Locks that many want", &comparison)
+        + &table(rows, "scale", "Many waiters, readers and clients", &comparison)
 }
 
 fn table(rows: &[Row], group: &str, title: &str, figures: &[Column<'_>]) -> String {

@@ -2,16 +2,14 @@
 
 use std::{cell::OnceCell, time::Duration};
 
-use lock_core::{
-    Options,
-    driver::support::{Scheme, Target},
-};
+use lock_core::Options;
 use lock_testkit::{Proxy, Servers, Setup, Site};
+
+use crate::target::{Scheme, Target};
 
 pub(crate) struct Stage {
     pub(crate) label: String,
     pub(crate) scheme: Scheme,
-    /// The peers are only set up for plain servers: no credentials, TLS, chroot or database.
     pub(crate) takes_peers: bool,
     source: Result<Setup, String>,
     rtt: Option<Duration>,
@@ -47,15 +45,10 @@ impl Stage {
 
     pub(crate) fn users(url: &str, rtt: Option<Duration>) -> Self {
         let target = Target::parse(url, Options::new()).unwrap();
-        let takes_peers = matches!(target.scheme, Scheme::ZooKeeper | Scheme::Redis | Scheme::Etcd)
-            && (target.credentials.is_none()
-                && target.tls.is_none()
-                && target.path.is_empty()
-                && target.db == 0);
         Self {
-            label: target.to_string(),
+            label: target.url.to_string(),
             scheme: target.scheme,
-            takes_peers,
+            takes_peers: target.takes_peers(),
             source: Err(url.to_owned()),
             rtt,
             running: OnceCell::new(),

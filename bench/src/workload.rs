@@ -9,24 +9,41 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tokio::{task::JoinHandle, time::sleep};
+use tokio::{sync::Barrier, task::JoinHandle, time::sleep};
 
 use crate::contenders::Locker;
 
 pub(crate) const STOCK: u64 = 10_000;
 const WINDOW: Duration = Duration::from_millis(400);
+const LONG_WINDOW: Duration = Duration::from_secs(4);
 pub(crate) const IDLE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
     /// Each task takes a name of its own, again and again.
     Apart,
+    /// Each task takes a name that was never used, again and again.
+    Fresh,
     /// All take one name, again and again, and hold it for this long.
     Hot(Duration),
+    /// As `Hot` with nothing held, and for long enough that hundreds of clients each get some turns.
+    Sustained,
+    /// All take one name once, and hold it together before they release it.
+    Together,
     /// All take one name once, and sell one item.
     Sale,
     /// One holds, and the others wait.
     Idle,
+}
+
+impl Shape {
+    pub(crate) fn is_uncontended(self) -> bool {
+        matches!(self, Self::Apart | Self::Fresh)
+    }
+
+    fn window(self) -> Duration {
+        if self == Self::Sustained { LONG_WINDOW } else { WINDOW }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +83,11 @@ impl Resource {
 
     /// Returns when the lock was granted.
     async fn visit(&self, locker: &mut dyn Locker, shape: Shape) -> Instant {
-        locker.lock(&self.name).await;
+        if shape == Shape::Fresh {
+            locker.lock(&format!("{}-{:x}", self.name, fastrand::u64(..))).await;
+        } else {
+            locker.lock(&self.name).await;
+        }
         assert!(!self.occupied.swap(true, SeqCst), "two holders of {}", self.name);
         let (granted, stock) = (Instant::now(), self.stock.load(SeqCst));
         match shape {
@@ -88,18 +109,31 @@ impl Resource {
         granted
     }
 
-    async fn work(&self, locker: &mut dyn Locker, shape: Shape, start: Instant) -> Tally {
+    async fn work(
+        &self,
+        locker: &mut dyn Locker,
+        shape: Shape,
+        start: Instant,
+        all_hold: &Barrier,
+    ) -> Tally {
         let mut tally =
             Tally { refused: !locker.arrive().await, arrival: start.elapsed(), ..Tally::default() };
+        if shape == Shape::Together {
+            locker.lock(&self.name).await;
+            (tally.grants, tally.waits) = (1, vec![start.elapsed()]);
+            all_hold.wait().await;
+            locker.unlock().await;
+            return tally;
+        }
         let once = matches!(shape, Shape::Sale | Shape::Idle);
         let mut asked = if once { start } else { Instant::now() };
         while !tally.refused {
             let granted = self.visit(locker, shape).await;
             // A wait that ends after the window counts as a wait, though not as a grant.
             tally.waits.push(granted - asked);
-            tally.grants += u64::from(once || granted < start + WINDOW);
+            tally.grants += u64::from(once || granted < start + shape.window());
             asked = Instant::now();
-            if once || asked >= start + WINDOW {
+            if once || asked >= start + shape.window() {
                 break;
             }
         }
@@ -121,14 +155,17 @@ impl Workload {
             Some(holder) => holder.lock(name).await,
             None => metered(),
         }
-        let start = Instant::now();
+        let (start, all_hold) = (Instant::now(), Arc::new(Barrier::new(lockers.len())));
         let spawn = |(index, mut locker): (usize, Box<dyn Locker>)| -> JoinHandle<_> {
-            let resource = if shape == Shape::Apart {
+            let resource = if shape.is_uncontended() {
                 Resource::new(format!("{name}-{index}"))
             } else {
                 common.clone()
             };
-            tokio::spawn(async move { (resource.work(&mut *locker, shape, start).await, locker) })
+            let all_hold = all_hold.clone();
+            tokio::spawn(async move {
+                (resource.work(&mut *locker, shape, start, &all_hold).await, locker)
+            })
         };
         let tasks: Vec<_> = lockers.drain(..).enumerate().map(spawn).collect();
         if let Some(holder) = &mut holder {
@@ -142,9 +179,9 @@ impl Workload {
         let (tallies, returned): (Vec<_>, Vec<_>) =
             join_all(tasks).await.into_iter().map(Result::unwrap).unzip();
         let time = match shape {
-            Shape::Sale => start.elapsed(),
+            Shape::Sale | Shape::Together => start.elapsed(),
             Shape::Idle => IDLE,
-            _ => WINDOW,
+            _ => shape.window(),
         };
         if holder.is_none() {
             metered();

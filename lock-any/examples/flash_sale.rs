@@ -1,6 +1,6 @@
 //! 101 buyers each read a stock of 10000, yield, and write it back less one.
 //!
-//! `cargo run --release --example flash_sale [--features full -- URL] [-- --no-lock]`
+//! `cargo run --release --example flash_sale [--features redis -- URL] [-- --no-lock]`
 
 use std::{
     env,

@@ -1,52 +1,39 @@
-//! Three nodes elect a leader that everyone can see, and another takes over when it goes.
+//! Three nodes elect a leader, an observer follows who it is, and another takes over when it stops.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, future::pending};
 
-use lock_any::{Client, DistributedLock, LockAdmin, Request, Result};
-use tokio::time::sleep;
+use futures_util::TryStreamExt;
+use lock_any::{Election, LockAdmin, Result, Token};
 
-/// Leads whenever it can, until its client is closed.
-async fn campaign(locks: Client, node: &str) -> Result<()> {
-    loop {
-        let term = locks.acquire(Request::new("leader").with_metadata(node)).await?;
-        let lead = async {
-            println!("{node} leads, with token {}", term.token());
-            std::future::pending::<()>().await;
-        };
-        if let Err(error) = term.while_held(lead).await {
-            println!("{node} steps down: {error}");
-        }
-    }
+/// What the leader does. It is dropped if the lead is lost.
+async fn lead(node: &str, token: Token) {
+    println!("{node} leads, with token {token}");
+    pending::<()>().await;
 }
 
-async fn leader(observer: &Client) -> Result<String> {
-    loop {
-        let status = observer.inspect("leader").await?;
-        if let Some(node) = status.holders().first().and_then(|holder| holder.metadata()) {
-            return Ok(node.to_owned());
-        }
-        sleep(Duration::from_millis(10)).await;
-    }
-}
-
-/// Shuts down one leader after the other, and returns who led.
+/// Stops one leader after the other, and returns who led.
 async fn run(url: &str) -> Result<Vec<String>> {
-    let (observer, mut nodes) = (lock_any::connect(url).await?, HashMap::new());
+    let mut nodes = HashMap::new();
     for node in ["node-1", "node-2", "node-3"] {
         let locks = lock_any::connect(url).await?;
-        tokio::spawn(campaign(locks.clone(), node));
+        let election = Election::new(locks.clone(), "leader");
+        tokio::spawn(async move { election.run(node, |token| lead(node, token)).await });
         nodes.insert(node, locks);
     }
-    let mut leaders = Vec::new();
-    while !nodes.is_empty() {
-        let node = leader(&observer).await?;
+
+    let mut leaders = Election::new(lock_any::connect(url).await?, "leader").observe();
+    let mut seen = Vec::new();
+    while !nodes.is_empty()
+        && let Some(leader) = leaders.try_next().await?
+    {
+        let Some(node) = leader.as_ref().and_then(|leader| leader.metadata()) else { continue };
         println!("the observer sees {node}");
-        if let Some(locks) = nodes.remove(&*node) {
+        seen.push(node.to_owned());
+        if let Some(locks) = nodes.remove(node) {
             locks.close().await?;
         }
-        leaders.push(node);
     }
-    Ok(leaders)
+    Ok(seen)
 }
 
 #[tokio::main]

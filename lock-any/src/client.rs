@@ -1,41 +1,34 @@
 use std::time::Duration;
 
-use lock_core::{Result, driver::Engine};
-
-use crate::Config;
-
-/// Connects to the backend that `url` names, and proves that it answers.
-///
-/// ```text
-/// memory://
-/// zk://[user:pass@]h1:2181,h2:2181[/chroot]
-/// redis://[user:pass@]host:6379[/db]
-/// redis+sentinel://[user:pass@]h1:26379,h2:26379/master[/db]
-/// redis+cluster://[user:pass@]h1:6379,h2:6379
-/// etcd://[user:pass@]h1:2379,h2:2379
-/// ```
-///
-/// Settings follow as in `?ttl=10s&namespace=locks`; [`Options`](crate::Options) lists them. A
-/// server that does not answer within the request timeout is
-/// [`Unavailable`](crate::ErrorKind::Unavailable).
-///
-/// # Cancel safety
-///
-/// If the future is dropped, a session that it had opened expires.
-pub async fn connect(url: &str) -> Result<Client> {
-    url.parse::<Config>()?.connect().await
-}
+use futures_util::Stream;
+use lock_core::{Error, Health, Result, driver::Engine};
 
 /// A client of any backend. One serves any number of tasks and names, and reconnects by itself.
 ///
-/// Clones are the same client. It belongs to the Tokio runtime on which it was made, and closes once
-/// all its clones and guards have been dropped.
+/// Clones are the same client. It belongs to the Tokio runtime on which it was made, unless its URL
+/// has `thread=own`, and closes once all its clones and guards have been dropped.
 #[derive(Clone, Debug)]
 pub struct Client(pub(crate) Engine);
 
 lock_core::wrap_engine!(Client);
 
 impl Client {
+    /// The state of the connection, for a readiness probe. It does no I/O. A dead link shows as
+    /// [`Disconnected`](Health::Disconnected) after a third of the TTL, before any guard is lost.
+    pub fn health(&self) -> Health {
+        self.0.health()
+    }
+
+    /// The state of the connection, and then each change. The stream ends after
+    /// [`Closed`](Health::Closed), and does not keep the client open.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping a call to `next` loses nothing.
+    pub fn health_changes(&self) -> impl Stream<Item = Health> + Send + Unpin + use<> {
+        self.0.health_changes()
+    }
+
     /// The TTL that the server granted, which may differ from the one in the URL.
     pub fn ttl(&self) -> Duration {
         self.0.ttl()
@@ -45,5 +38,21 @@ impl Client {
     /// logged, once, on connecting.
     pub fn warnings(&self) -> Vec<String> {
         self.0.warnings()
+    }
+
+    /// Why the last request or renewal failed, while the client keeps trying. It explains a wait
+    /// that does not end, and is `None` again soon after the failures have stopped.
+    pub fn last_failure(&self) -> Option<Error> {
+        self.0.last_failure()
+    }
+
+    /// The rights that this user lacks, on servers whose refusals do not name them. It asks the
+    /// server, and is meant for diagnosis, as in `lockctl doctor`.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn missing_rights(&self) -> Result<Vec<String>> {
+        self.0.missing_rights().await
     }
 }

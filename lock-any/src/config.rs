@@ -1,11 +1,42 @@
-use std::{env, fmt, str::FromStr};
-
-use lock_core::{
-    Error, ErrorKind, MemoryLock, Options, Result,
-    driver::support::{Scheme, Target},
+use std::{
+    env, fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    str::FromStr,
 };
 
-use crate::Client;
+use lock_core::{
+    Error, ErrorKind, Options, Result,
+    driver::{Backend, Engine, LockUrl},
+};
+
+use crate::{backends, builder::ConfigBuilder, client::Client};
+
+/// Connects to the backend that `url` names, and proves that it answers.
+///
+/// ```text
+/// memory://
+/// zk://[user:pass@]h1:2181,h2:2181[/chroot]
+/// redis://[user:pass@]host:6379[/db]
+/// redis+sentinel://[user:pass@]h1:26379,h2:26379/master[/db]
+/// redis+cluster://[user:pass@]h1:6379,h2:6379
+/// redis+unix:///run/redis.sock
+/// etcd://[user:pass@]h1:2379,h2:2379
+/// postgres://[user[:pass]@]h1:5432,h2:5432/database
+/// mysql://[user[:pass]@]host:3306/database
+/// sqlite:///var/lib/locks.db
+/// k8s://[namespace]
+/// ```
+///
+/// Settings follow as in `?ttl=10s&namespace=locks`; [`Options`](crate::Options) lists them. A
+/// server that does not answer within the request timeout is
+/// [`Unavailable`](crate::ErrorKind::Unavailable).
+///
+/// # Cancel safety
+///
+/// If the future is dropped, a session that it had opened is closed or expires.
+pub async fn connect(url: &str) -> Result<Client> {
+    url.parse::<Config>()?.connect().await
+}
 
 /// A lock URL that has been checked, and not yet connected to.
 ///
@@ -19,12 +50,32 @@ use crate::Client;
 /// ```
 #[derive(Clone)]
 pub struct Config {
-    url: String,
-    options: Options,
-    target: Target,
+    text: String,
+    backend: &'static dyn Backend,
+    pub(crate) url: LockUrl,
 }
 
 impl Config {
+    pub(crate) fn parse(text: String, options: Options) -> Result<Self> {
+        let (backend, url) = backends::parse(&text, options)?;
+        Ok(Self { text, backend, url })
+    }
+
+    /// Builds a configuration from its parts, which need no escaping.
+    ///
+    /// ```
+    /// let config = lock_any::Config::builder("redis")
+    ///     .with_host("cache", 6380)
+    ///     .with_credentials("app", "p@ss/word?")
+    ///     .with_setting("prefix", "shop:")
+    ///     .build()?;
+    /// assert_eq!(config.to_string(), "redis://cache:6380");
+    /// # Ok::<(), lock_any::Error>(())
+    /// ```
+    pub fn builder(scheme: &str) -> ConfigBuilder {
+        ConfigBuilder::new(scheme)
+    }
+
     /// Reads the URL in the environment variable `LOCK_URL`.
     pub fn from_env() -> Result<Self> {
         let problem = match env::var("LOCK_URL") {
@@ -39,7 +90,7 @@ impl Config {
 
     /// Overrides the URL's settings with those that `options` sets, in place of any earlier call's.
     pub fn with_options(self, options: Options) -> Result<Self> {
-        Ok(Self { target: Target::parse(&self.url, options.clone())?, options, url: self.url })
+        Self::parse(self.text, options)
     }
 
     /// Connects, as [`connect`](crate::connect) does. A driver that is not compiled in is
@@ -47,59 +98,40 @@ impl Config {
     ///
     /// # Cancel safety
     ///
-    /// If the future is dropped, a session that it had opened expires.
+    /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect(&self) -> Result<Client> {
-        let (url, options) = (&self.url, self.options.clone());
-        let engine = match self.target.scheme {
-            Scheme::Memory => MemoryLock::connect_with(url, options).await?.into(),
-            #[cfg(feature = "zk")]
-            Scheme::ZooKeeper => lock_zk::ZkLock::connect_with(url, options).await?.into(),
-            #[cfg(feature = "redis")]
-            Scheme::Redis | Scheme::RedisSentinel | Scheme::RedisCluster => {
-                lock_redis::RedisLock::connect_with(url, options).await?.into()
-            }
-            #[cfg(feature = "etcd")]
-            Scheme::Etcd => lock_etcd::EtcdLock::connect_with(url, options).await?.into(),
-            #[allow(unreachable_patterns, reason = "it depends on the features")]
-            scheme => return Err(not_compiled_in(scheme)),
-        };
-        Ok(Client(engine))
+        Engine::connect_to(self.backend, &self.url).await.map(Client)
+    }
+
+    /// Makes a client without any I/O, for a service that must start before its server does. It
+    /// needs a Tokio runtime, and connects in the background. Until then requests behave as in any
+    /// outage, and [`Client::health`] tells.
+    pub fn connect_lazy(&self) -> Result<Client> {
+        Engine::connect_lazy(self.backend, &self.url).map(Client)
     }
 }
 
-fn not_compiled_in(scheme: Scheme) -> Error {
-    let feature = match scheme {
-        Scheme::ZooKeeper => "zk",
-        Scheme::Etcd => "etcd",
-        _ => "redis",
-    };
-    let message = format!(
-        "this build has no driver for {scheme}; enable the `{feature}` or `full` feature of lock-any"
-    );
-    Error::new(ErrorKind::Unsupported, message)
-}
+// A backend is only ever called, so a panic cannot leave a `Config` half changed.
+impl UnwindSafe for Config {}
+impl RefUnwindSafe for Config {}
 
 impl FromStr for Config {
     type Err = Error;
 
     fn from_str(url: &str) -> Result<Self> {
-        Ok(Self {
-            target: Target::parse(url, Options::new())?,
-            url: url.to_owned(),
-            options: Options::new(),
-        })
+        Self::parse(url.to_owned(), Options::new())
     }
 }
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.target.fmt(f)
+        f.write_str(&backends::describe(&self.url))
     }
 }
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Config").field(&format_args!("{self}")).field(&self.target.settings).finish()
+        f.debug_tuple("Config").field(&format_args!("{self}")).field(self.url.settings()).finish()
     }
 }
 

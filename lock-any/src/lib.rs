@@ -1,10 +1,10 @@
-//! One fair, fenced distributed lock on ZooKeeper, Redis or etcd, chosen by URL.
+//! One fair, fenced distributed lock on Redis, SQL, ZooKeeper, etcd or Kubernetes, chosen by URL.
 //!
 //! ```
 //! use lock_any::DistributedLockExt;
 //!
 //! # #[tokio::main] async fn main() -> lock_any::Result<()> {
-//! let locks = lock_any::connect("memory://").await?; // or zk://, redis://, etcd://
+//! let locks = lock_any::connect("memory://").await?; // or redis://, postgres://, ...
 //! let guard = locks.lock("billing").await?;
 //! println!("billing with fencing token {}", guard.token());
 //! guard.release().await
@@ -13,34 +13,42 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `zk`, `redis`, `etcd`; `full` for all three | the drivers; `etcd` needs `protoc` to build |
+//! | `zk`, `redis`, `etcd`; `full` for all three | those drivers; `etcd` needs `protoc` to build |
+//! | `postgres`, `mysql`, `sqlite` | those drivers |
+//! | `k8s-standalone` | Kubernetes; use `k8s` instead if the program picks a version of `k8s-openapi` |
 //! | `tls` | TLS and mutual TLS, for the drivers that are enabled |
 //! | `serde` | `Deserialize` for [`Config`] |
 //! | `metrics` | wait time, hold time, losses and reconnects, through the `metrics` facade |
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod backends;
 pub mod blocking;
+mod builder;
 mod client;
 mod config;
+mod stand_ins;
 
-pub use client::{Client, connect};
-pub use config::Config;
+pub use backends::register;
+pub use builder::ConfigBuilder;
+pub use client::Client;
+pub use config::{Config, connect};
 pub use lock_core::{
-    DistributedLock, DistributedLockExt, Error, ErrorKind, Fairness, Guard, Holder, LockAdmin,
-    Loss, MemoryLock, Mode, Options, Owner, Request, Result, Status, Token, async_trait,
+    DistributedLock, DistributedLockExt, Election, Error, ErrorKind, Fairness, Guard, Health,
+    Holder, LockAdmin, Loss, MemoryLock, MemoryServer, Mode, Options, Owner, Prefixed, Release,
+    Request, Result, Revoker, Status, Token, async_trait,
 };
 #[cfg(feature = "etcd")]
 pub use lock_etcd::EtcdLock;
+#[cfg(feature = "k8s")]
+pub use lock_k8s::K8sLock;
 #[cfg(feature = "redis")]
 pub use lock_redis::RedisLock;
+#[cfg(feature = "mysql")]
+pub use lock_sql::MySqlLock;
+#[cfg(feature = "postgres")]
+pub use lock_sql::PostgresLock;
+#[cfg(feature = "sqlite")]
+pub use lock_sql::SqliteLock;
 #[cfg(feature = "zk")]
 pub use lock_zk::ZkLock;
-
-/// Compiles and runs the manual's snippets.
-#[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/configuration.md")]
-#[doc = include_str!("../../docs/lock-kinds.md")]
-#[doc = include_str!("../../docs/writing-a-driver.md")]
-struct Manual;

@@ -1,4 +1,4 @@
-use std::{ffi::OsString, time::Duration};
+use std::{env, ffi::OsString, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
@@ -9,13 +9,18 @@ Exit status:
   the command's own, or 128 plus the signal that ended it
   2    bad usage            69   server unreachable    70   other error
   75   lock busy (see -E)   76   lock lost             77   permission denied
-  126  cannot run command   127  command not found";
+  124  --max-hold was over  126  cannot run command    127  command not found";
+
+const EXIT_STATUS_OF_ACQUIRE: &str = "\
+Exit status:
+  2    bad usage            69   server unreachable    70   other error
+  75   lock busy (see -E)   77   permission denied";
 
 /// flock for a fleet: run a command on one machine at a time
 #[derive(Parser)]
 #[command(name = "lockctl", version, after_help = EXIT_STATUS)]
 pub(crate) struct Arguments {
-    /// The server: zk://, redis://, redis+sentinel://, redis+cluster:// or etcd://
+    /// The server, such as redis://host, postgres://user@host/db or sqlite:///file
     #[arg(long, global = true, env = "LOCK_URL", hide_env_values = true)]
     pub(crate) url: Option<String>,
     #[command(subcommand)]
@@ -25,8 +30,34 @@ pub(crate) struct Arguments {
 #[derive(Subcommand)]
 pub(crate) enum Action {
     /// Run a command while holding a lock
-    #[command(after_help = EXIT_STATUS)]
+    #[command(after_help = EXIT_STATUS, args_override_self = true)]
     Run(Job),
+    /// Take a lock for a time, print its token and exit
+    #[command(after_help = EXIT_STATUS_OF_ACQUIRE)]
+    Acquire {
+        #[command(flatten)]
+        claim: Claim,
+        /// Keep the lock for this long, such as 20m
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        keep_for: Duration,
+    },
+    /// Keep a kept lock for longer; exits with 1 if that hold is over
+    Extend {
+        name: String,
+        /// The token that `acquire` printed, or LOCK_TOKEN
+        #[arg(long)]
+        token: Token,
+        /// Keep the lock for at least this long from now
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        keep_for: Duration,
+    },
+    /// Print who holds a lock, and a line for each change
+    Watch {
+        name: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Show who holds a lock, and how many wait
     Status {
         name: String,
@@ -50,7 +81,7 @@ pub(crate) enum Action {
         #[arg(long)]
         token: Token,
     },
-    /// Try a lock, and report latency, the granted TTL and unsafe server settings
+    /// Try a lock, and report missing rights, latency, the granted TTL and unsafe server settings
     Doctor,
     /// Print a completion script for a shell
     Completions { shell: Shell },
@@ -66,10 +97,11 @@ pub(crate) enum Action {
     },
 }
 
+/// Which lock to take, and how.
 #[derive(Args)]
-pub(crate) struct Job {
+pub(crate) struct Claim {
     /// Fail at once if the lock is taken
-    #[arg(short = 'n', long, alias = "nb")]
+    #[arg(short = 'n', long, aliases = ["nb", "nonblocking"])]
     nonblock: bool,
     /// Fail if the lock is still taken after this long
     #[arg(short = 'w', long, alias = "timeout", value_name = "SECONDS", value_parser = seconds)]
@@ -80,24 +112,97 @@ pub(crate) struct Job {
     /// Hold the lock together with other shared holders
     #[arg(short = 's', long, conflicts_with = "permits")]
     shared: bool,
+    /// Hold the lock alone, which is the default
+    #[arg(
+        short = 'x',
+        short_alias = 'e',
+        long,
+        overrides_with = "shared",
+        conflicts_with = "permits"
+    )]
+    exclusive: bool,
     /// Let up to N commands hold the lock together
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     permits: Option<u32>,
     /// Text for `status` to show
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     note: Option<String>,
-    /// Hold the lock for at least this long, such as 30s, even if the command ends sooner
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
-    pub(crate) min_hold: Option<Duration>,
+    /// Say on stderr how long it took to get the lock, or that it is taken
+    #[arg(long)]
+    pub(crate) verbose: bool,
     /// The lock
     pub(crate) name: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Job {
+    #[command(flatten)]
+    pub(crate) claim: Claim,
+    /// Hold the lock for at least this long, such as 30s, even if the command ends sooner
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(crate) min_hold: Option<Duration>,
+    /// Keep the lock until this long after it was granted, even after lockctl has exited
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(crate) keep_for: Option<Duration>,
+    /// End the command if it runs for longer than this, and exit with 124
+    #[arg(long, value_name = "DURATION", value_parser = above_zero)]
+    pub(crate) max_hold: Option<Duration>,
+    /// Run this with $SHELL, in place of a command
+    #[arg(
+        short = 'c',
+        long = "command",
+        value_name = "SCRIPT",
+        allow_hyphen_values = true,
+        conflicts_with = "command"
+    )]
+    script: Option<OsString>,
     /// The command, which gets LOCK_NAME and LOCK_TOKEN; no shell is involved
-    #[arg(last = true, required = true)]
-    pub(crate) command: Vec<OsString>,
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    flock: FlockOptions,
+}
+
+/// The options of `flock` that are about its file descriptor.
+#[derive(Args)]
+struct FlockOptions {
+    /// The command never gets a descriptor, so this is always so.
+    #[arg(short = 'o', long, hide = true)]
+    close: bool,
+    #[arg(short = 'u', long, hide = true)]
+    unlock: bool,
+    #[arg(short = 'F', long, hide = true)]
+    no_fork: bool,
+    #[arg(long, hide = true)]
+    fcntl: bool,
 }
 
 impl Job {
-    pub(crate) fn request(&self) -> Request {
+    /// The program and its arguments, or why this line cannot be run.
+    pub(crate) fn command(&self) -> Result<Vec<OsString>, &'static str> {
+        if self.flock.unlock {
+            Err(
+                "--unlock has nothing to unlock, as the lock ends with the command; to take a lock away, use `lockctl release`",
+            )
+        } else if self.flock.no_fork {
+            Err("--no-fork is not possible, as lockctl must stay to renew the lock")
+        } else if self.flock.fcntl {
+            Err("--fcntl is for files, and this lock is on a server")
+        } else if let Some(script) = &self.script {
+            let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
+            Ok(vec![shell.unwrap_or("/bin/sh".into()), "-c".into(), script.clone()])
+        } else if self.command.is_empty() {
+            Err(
+                "no command is given; to hold a lock without one, as `flock` does with a descriptor, use `lockctl acquire`",
+            )
+        } else {
+            Ok(self.command.clone())
+        }
+    }
+}
+
+impl Claim {
+    pub(crate) fn request(&self, keep_for: Option<Duration>) -> Request {
         let mode = match self.permits {
             Some(limit) => Mode::Permit { limit },
             None if self.shared => Mode::Shared,
@@ -107,7 +212,13 @@ impl Job {
         if let Some(timeout) = self.nonblock.then_some(Duration::ZERO).or(self.wait) {
             request = request.with_timeout(timeout);
         }
-        self.note.iter().fold(request, Request::with_metadata)
+        if let Some(note) = &self.note {
+            request = request.with_metadata(note);
+        }
+        if let Some(keep_for) = keep_for {
+            request = request.with_keep_for(keep_for);
+        }
+        request
     }
 }
 
@@ -116,4 +227,16 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     number
         .or_else(|| humantime::parse_duration(text).ok())
         .ok_or("expected seconds, such as 5 or 0.5")
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .map_err(|error| format!("expected a duration with a unit, such as 90s or 1h30m ({error})"))
+}
+
+fn above_zero(text: &str) -> Result<Duration, String> {
+    match duration(text) {
+        Ok(Duration::ZERO) => Err("it would end the command as it starts".to_owned()),
+        parsed => parsed,
+    }
 }

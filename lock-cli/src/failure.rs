@@ -5,6 +5,8 @@ use lock_any::{Error, ErrorKind};
 use crate::text;
 
 pub(crate) const LOST: u8 = 76;
+pub(crate) const DENIED: u8 = 77;
+pub(crate) const TIMED_OUT: u8 = 124;
 const OTHER: u8 = 70;
 
 /// An exit status, and what to say about it.
@@ -35,7 +37,7 @@ impl From<Error> for Failure {
             ErrorKind::Unavailable => 69,
             ErrorKind::Busy => 75,
             ErrorKind::Lost => LOST,
-            ErrorKind::PermissionDenied => 77,
+            ErrorKind::PermissionDenied => DENIED,
             _ => OTHER,
         };
         Self::new(code, error)

@@ -1,9 +1,12 @@
 //! The commands that look at locks. Each returns what to print.
 
-use std::time::Instant;
+use std::fmt::Write;
+use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use lock_any::{Client, DistributedLock, Holder, LockAdmin, Mode, Status, Token};
+use lock_any::{
+    Client, DistributedLock, DistributedLockExt, Holder, LockAdmin, Mode, Status, Token,
+};
 use serde_json::{Value, json};
 
 use crate::{failure::Failure, text};
@@ -31,35 +34,32 @@ pub(crate) async fn release(client: &Client, name: &str, token: Token) -> Result
     }
 }
 
-pub(crate) async fn doctor(client: &Client) -> Result<String, Failure> {
-    // Shared, so that two doctors do not wait for each other.
-    let probe =
-        lock_any::Request::new("lockctl-doctor").with_mode(Mode::Shared).with_timeout(client.ttl());
-    let mut times = Vec::new();
-    for _ in 0..11 {
-        let start = Instant::now();
-        client.acquire(probe.clone()).await?.release().await?;
-        times.push(start.elapsed());
+pub(crate) async fn extend(
+    client: &Client,
+    name: &str,
+    token: Token,
+    keep_for: Duration,
+) -> Result<String, Failure> {
+    match client.extend(name, token, keep_for).await? {
+        true => Ok(String::new()),
+        false => Err(Failure::new(
+            1,
+            format!("token {token} has no kept hold on {name:?}; it may have run out"),
+        )),
     }
-    times.sort();
-    let (median, slowest) = (times[times.len() / 2], times[times.len() - 1]);
-    let mut rows = vec![
-        [
-            "lock and release".to_owned(),
-            format!("median {median:.1?}, slowest {slowest:.1?}, of {}", times.len()),
-        ],
-        ["granted TTL".to_owned(), format!("{:?}", client.ttl())],
-    ];
-    let mut warnings = client.warnings();
-    if median > client.ttl() / 10 {
-        warnings
-            .push("the server is slow for this TTL, so locks may be lost; raise ttl".to_owned());
+}
+
+/// Prints as it goes, until nobody reads.
+pub(crate) async fn watch(client: &Client, name: &str, json: bool) -> Result<String, Failure> {
+    let mut changes = client.watch(name);
+    while let Some(status) = changes.try_next().await? {
+        let line =
+            if json { text::json(&as_json(&(name.to_owned(), status))) } else { as_line(&status) };
+        if !text::print(&line)? {
+            break;
+        }
     }
-    if warnings.is_empty() {
-        rows.push(["warnings".to_owned(), "none".to_owned()]);
-    }
-    rows.extend(warnings.into_iter().map(|warning| ["warning".to_owned(), warning]));
-    Ok(text::table(&rows))
+    Ok(String::new())
 }
 
 /// Tokens are strings, since JSON readers round large numbers.
@@ -70,17 +70,51 @@ fn as_json((name, status): &(String, Status)) -> Value {
             mode => (mode.to_string(), None),
         };
         let token = holder.token().map(|token| token.to_string());
-        json!({ "mode": mode, "limit": limit, "token": token, "client": holder.client(), "note": holder.metadata() })
+        let since = holder.since().and_then(timestamp);
+        json!({ "since": since, "mode": mode, "limit": limit, "token": token, "client": holder.client(), "note": holder.metadata() })
     };
     json!({ "name": name, "holders": status.holders().iter().map(holder).collect::<Value>(), "waiting": status.waiting() })
 }
 
+/// `None` past the year 9999, which only a broken record has.
+fn timestamp(time: SystemTime) -> Option<String> {
+    let mut text = String::new();
+    write!(text, "{}", humantime::format_rfc3339_millis(time)).ok().map(|()| text)
+}
+
+/// In whole seconds. A holder whose clock is ahead of ours is taken to have just begun.
+fn age(holder: &Holder) -> String {
+    let Some(since) = holder.since() else { return "-".to_owned() };
+    let age = Duration::from_secs(since.elapsed().unwrap_or_default().as_secs());
+    humantime::format_duration(age).to_string().replace(' ', "")
+}
+
+fn as_line(status: &Status) -> String {
+    let describe = |holder: &Holder| {
+        let token = holder.token().map_or(String::new(), |token| format!(", token {token}"));
+        let note = holder.metadata().map_or(String::new(), |note| format!(", {note}"));
+        format!(
+            "{} ({}{token}{note})",
+            holder.client().unwrap_or("a foreign client"),
+            holder.mode()
+        )
+    };
+    let holders: Vec<String> = status.holders().iter().map(describe).collect();
+    let state = if holders.is_empty() {
+        "free".to_owned()
+    } else {
+        format!("held by {}", holders.join(", "))
+    };
+    format!("{} {}\n", timestamp(SystemTime::now()).unwrap_or_default(), text::plain(&state))
+}
+
 fn as_table(locks: &[(String, Status)]) -> String {
-    let mut rows = vec![["NAME", "MODE", "TOKEN", "HOLDER", "WAITING", "NOTE"].map(String::from)];
+    let mut rows =
+        vec![["NAME", "MODE", "TOKEN", "HOLDER", "WAITING", "AGE", "NOTE"].map(String::from)];
     for (name, status) in locks {
         let waiting = status.waiting().to_string();
         if status.holders().is_empty() {
-            rows.push([name, "free", "-", "-", &waiting, ""].map(String::from));
+            rows.push([name, "free", "-", "-", &waiting, "-", ""].map(String::from));
         }
         for holder in status.holders() {
             let (mode, token) = (
@@ -89,7 +123,9 @@ fn as_table(locks: &[(String, Status)]) -> String {
             );
             let (client, note) =
                 (holder.client().unwrap_or("(foreign)"), holder.metadata().unwrap_or_default());
-            rows.push([name, &mode, &token, client, &waiting, note].map(String::from));
+            rows.push(
+                [name, &mode, &token, client, &waiting, &age(holder), note].map(String::from),
+            );
         }
     }
     text::table(&rows)

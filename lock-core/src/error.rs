@@ -1,4 +1,4 @@
-use std::{error, fmt, sync::Arc};
+use std::{error, fmt, iter, sync::Arc};
 
 /// The result of a lock operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -43,7 +43,18 @@ impl Error {
         Self { kind, message: message.into(), source: None }
     }
 
-    /// Attaches the underlying error. The message should make sense without it.
+    /// Makes an error that tells of a client crate's, and of the last in its chain of sources,
+    /// which is often the real cause. It has no source of its own, so a report shows each once.
+    pub fn from_cause(kind: ErrorKind, cause: impl error::Error) -> Self {
+        let message = cause.to_string();
+        let root = iter::successors(cause.source(), |cause| cause.source()).last();
+        match root.map(ToString::to_string) {
+            Some(root) if !message.contains(&root) => Self::new(kind, format!("{message}: {root}")),
+            _ => Self::new(kind, message),
+        }
+    }
+
+    /// Attaches the underlying error. The message should make sense without it, and not repeat it.
     #[must_use]
     pub fn with_source(mut self, source: impl error::Error + Send + Sync + 'static) -> Self {
         self.source = Some(Arc::new(source));

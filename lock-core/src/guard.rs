@@ -1,45 +1,32 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 
-use crate::{Error, ErrorKind, Mode, Result, Token, lease::Lease};
+use crate::{Loss, Mode, Result, Token, lease::Lease};
 
-/// Why a guard ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Loss {
-    /// No renewal was confirmed in time, or the request's maximum hold ran out.
-    Expired,
-    /// The entry vanished from the server: a forced release, or lost data.
-    Revoked,
-    /// The client was closed, or its runtime has shut down.
-    Closed,
-    /// The guard was released or dropped.
-    Released,
-}
-
-impl fmt::Display for Loss {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Expired => "its lease expired",
-            Self::Revoked => "it was removed from the server",
-            Self::Closed => "its client was closed",
-            Self::Released => "it was released",
-        })
+/// What gives up the lock behind a [`Guard`], for wrappers and mocks that make their own.
+///
+/// If the guard is dropped or has been lost, this value is only dropped, so its `Drop` must give
+/// the lock up as well. `()` stands for a guard with nothing behind it.
+#[async_trait]
+pub trait Release: Send + Sync + 'static {
+    /// Gives the lock up, and waits until that is confirmed. [`Guard::release`] calls it.
+    async fn release(self: Box<Self>) -> Result<()> {
+        Ok(())
     }
 }
 
-impl Loss {
-    pub(crate) fn error(self, name: &str) -> Error {
-        let message =
-            format!("lock {name:?} was lost: {self}; someone else may have held it since");
-        Error::new(ErrorKind::Lost, message)
-    }
-}
+impl Release for () {}
 
-/// What stands behind a guard. Dropping it gives the lock up without waiting.
-pub(crate) trait Claim: Send + Sync {
-    fn release(self: Box<Self>) -> BoxFuture<'static, Result<()>>;
+/// Ends a guard that [`Guard::new`] made. Dropping it leaves the guard as it is.
+#[derive(Clone, Debug)]
+pub struct Revoker(Arc<Lease>);
+
+impl Revoker {
+    /// Ends the guard with `loss`, unless it has ended already.
+    pub fn end(&self, loss: Loss) {
+        self.0.end(loss);
+    }
 }
 
 /// A held lock. The client renews it in the background until it is released or dropped.
@@ -53,23 +40,55 @@ pub struct Guard {
     mode: Mode,
     token: Token,
     lease: Arc<Lease>,
-    claim: Option<Box<dyn Claim>>,
+    release: Option<Box<dyn Release>>,
 }
 
 impl Guard {
-    pub(crate) fn new(
+    /// Makes a guard for a mock; a wrapper uses [`child`](Self::child). It has no deadline: it is held until it is released or dropped, or
+    /// until the [`Revoker`] ends it.
+    ///
+    /// ```
+    /// # use lock_core::{Guard, Loss, Mode, Token};
+    /// let (guard, revoker) = Guard::new("report", Mode::Exclusive, Token::try_from(7)?, ());
+    /// assert!(guard.is_held());
+    /// revoker.end(Loss::Expired);
+    /// assert!(!guard.is_held());
+    /// # Ok::<(), lock_core::Error>(())
+    /// ```
+    pub fn new(name: &str, mode: Mode, token: Token, release: impl Release) -> (Self, Revoker) {
+        let lease = Arc::new(Lease::default());
+        (Self::on_lease(name.into(), mode, token, lease.clone(), release), Revoker(lease))
+    }
+
+    pub(crate) fn on_lease(
         name: Arc<str>,
         mode: Mode,
         token: Token,
         lease: Arc<Lease>,
-        claim: impl Claim + 'static,
+        release: impl Release,
     ) -> Self {
-        Self { name, mode, token, lease, claim: Some(Box::new(claim)) }
+        Self { name, mode, token, lease, release: Some(Box::new(release)) }
     }
 
-    /// A guard that shares this one's token and ends when it does.
-    pub(crate) fn nested(&self, mode: Mode, claim: impl Claim + 'static) -> Self {
-        Self::new(self.name.clone(), mode, self.token, self.lease.child(), claim)
+    /// Makes a guard for a wrapper. It has this guard's name, token and deadline, and ends when
+    /// this one does. Releasing it runs `release`, and leaves this guard held.
+    pub fn child(&self, mode: Mode, release: impl Release) -> Self {
+        Self::on_lease(self.name.clone(), mode, self.token, self.lease.child(), release)
+    }
+
+    /// Changes the name that the guard reports, for a wrapper that renames requests.
+    pub fn with_name(mut self, name: impl AsRef<str>) -> Self {
+        self.name = name.as_ref().into();
+        self
+    }
+
+    /// Sets whether a hold that was asked for with `keep_for` outlasts this guard.
+    pub(crate) fn set_kept(&self, kept: bool) -> bool {
+        self.lease.set_kept(kept)
+    }
+
+    pub(crate) fn is_past_max_hold(&self) -> bool {
+        self.lease.is_past_cap()
     }
 
     /// The name that is locked.
@@ -98,7 +117,8 @@ impl Guard {
     }
 
     /// Resolves when the guard ends. If the client is cut off, that is before anyone else can be
-    /// granted the lock. The future does not borrow the guard.
+    /// granted the lock. The future does not borrow the guard. It works on any executor, and
+    /// keeps the deadline even while the client's own runtime is blocked.
     ///
     /// # Cancel safety
     ///
@@ -109,7 +129,7 @@ impl Guard {
     }
 
     /// Runs `work` for as long as the lock is held. On loss it drops `work` and fails with
-    /// [`Lost`](ErrorKind::Lost), as it does if `work` only finished after the loss.
+    /// [`Lost`](crate::ErrorKind::Lost), as it does if `work` only finished after the loss.
     ///
     /// ```
     /// # use lock_core::{DistributedLockExt, MemoryLock};
@@ -133,23 +153,23 @@ impl Guard {
                 Some(loss) => loss,
             },
         };
-        Err(loss.error(&self.name))
+        Err(self.lease.error(loss, &self.name))
     }
 
     /// Releases the lock, and waits for the server to confirm it, unless the lock went straight to
     /// an unfair request of the same client.
     ///
-    /// Fails with [`Lost`](ErrorKind::Lost) if exclusion may have lapsed while the guard was in
-    /// use. Fails with [`Unavailable`](ErrorKind::Unavailable) if the server does not answer within
+    /// Fails with [`Lost`](crate::ErrorKind::Lost) if exclusion may have lapsed while the guard was in
+    /// use. Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if the server does not answer within
     /// the request timeout; the release then goes on in the background.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future is the same as dropping the guard.
     pub async fn release(mut self) -> Result<()> {
-        match (self.lease.end(Loss::Released), self.claim.take()) {
-            (Some(loss), _) => Err(loss.error(&self.name)),
-            (None, Some(claim)) => claim.release().await,
+        match (self.lease.end(Loss::Released), self.release.take()) {
+            (Some(loss), _) => Err(self.lease.error(loss, &self.name)),
+            (None, Some(release)) => release.release().await,
             (None, None) => Ok(()),
         }
     }
@@ -157,7 +177,7 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        // The claim is dropped after this, so the guard has ended before the lock moves on.
+        // `release` is dropped after this, so the guard has ended before the lock moves on.
         self.lease.end(Loss::Released);
     }
 }

@@ -1,43 +1,67 @@
 //! How long something is safe. A session, its entries and their guards form a tree of leases: each
 //! ends at its own deadline or with its parent, and the first cause latches.
 
-use std::{future::poll_fn, iter, sync::Arc, task::Poll, time::Duration};
+use std::{fmt, future::poll_fn, iter, sync::Arc, task::Poll, time::Duration};
 
-use futures_util::FutureExt;
+use futures_timer::Delay;
+use futures_util::{FutureExt, future::Shared};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep_until},
 };
 
-use crate::Loss;
+use crate::{Error, Loss};
 
-#[derive(Debug, Default)]
+/// Stands in for longer durations, which could overflow an `Instant` inside Tokio's timer.
+pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
+
+type Extension = dyn Fn() -> Option<Instant> + Send + Sync;
+
+#[derive(Default)]
 pub(crate) struct Lease {
     parent: Option<Arc<Lease>>,
+    /// Asked for a later deadline just before the lease would expire.
+    last_extension: Option<Box<Extension>>,
     state: Mutex<State>,
     changed: Notify,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct State {
     /// Moved by renewals.
     until: Option<Instant>,
-    /// Never moved.
+    /// The maximum hold, which never moves.
     cap: Option<Instant>,
     loss: Option<Loss>,
+    /// Why the last attempt to move the deadline failed.
+    failure: Option<Box<Error>>,
+    /// Whether the hold is to outlast this lease.
+    kept: bool,
+    /// A timer that needs no runtime, and when it fires. All who wait for this deadline share it.
+    timer: Option<(Instant, Shared<Delay>)>,
 }
 
 impl State {
     fn deadline(&self) -> Option<Instant> {
         self.until.into_iter().chain(self.cap).min()
     }
+
+    fn is_overdue(&self) -> bool {
+        self.deadline().is_some_and(|deadline| Instant::now() >= deadline)
+    }
 }
 
 impl Lease {
-    pub(crate) fn until(deadline: Instant) -> Arc<Self> {
-        let state = State { until: Some(deadline), ..State::default() };
-        Arc::new(Self { state: Mutex::new(state), ..Self::default() })
+    pub(crate) fn until(
+        deadline: Instant,
+        last_extension: impl Fn() -> Option<Instant> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State { until: Some(deadline), ..State::default() }),
+            last_extension: Some(Box::new(last_extension)),
+            ..Self::default()
+        })
     }
 
     pub(crate) fn child(self: &Arc<Self>) -> Arc<Self> {
@@ -59,39 +83,79 @@ impl Lease {
         self.update(|state| state.until = state.until.max(Some(deadline)));
     }
 
+    /// Notes why a renewal failed, or that none has. It stays as it is once the lease has ended.
+    pub(crate) fn set_failure(&self, failure: Option<&Error>) {
+        self.update(|state| state.failure = failure.cloned().map(Box::new));
+    }
+
+    /// The error for a guard on `name` that has ended with `loss`.
+    pub(crate) fn error(&self, loss: Loss, name: &str) -> Error {
+        let error = loss.error(name);
+        match self.lineage().find_map(|lease| lease.state.lock().failure.clone()) {
+            Some(failure) if loss == Loss::Expired && !self.is_past_cap() => {
+                Error::new(error.kind(), format!("{error} (last failure: {failure})"))
+            }
+            _ => error,
+        }
+    }
+
     /// Keeps the present deadline when the parent's moves on.
-    pub(crate) fn fall_behind(&self) {
+    pub(crate) fn pin_deadline(&self) {
         let inherited = self.parent.as_ref().and_then(|parent| parent.deadline());
         self.update(|state| state.until = state.until.or(inherited));
     }
 
-    /// Undoes [`Self::fall_behind`].
-    pub(crate) fn catch_up(&self) {
-        self.update(|state| state.until = None);
+    /// Undoes [`Self::pin_deadline`].
+    pub(crate) fn unpin_deadline(&self) {
+        self.update(|state| (state.until, state.failure) = (None, None));
     }
 
+    /// Ends the lease `limit` from now at the latest.
     pub(crate) fn cap(&self, limit: Duration) {
-        self.update(|state| state.cap = Instant::now().checked_add(limit));
+        self.update(|state| state.cap = Some(Instant::now() + limit.min(FOREVER)));
+    }
+
+    /// Whether the cap of this lease, or of one above it, has passed.
+    pub(crate) fn is_past_cap(&self) -> bool {
+        let mut caps = self.lineage().filter_map(|lease| lease.state.lock().cap);
+        caps.any(|cap| Instant::now() >= cap)
+    }
+
+    /// Sets whether a guard's hold outlasts it, here and up to its entry. Returns false if the guard
+    /// has ended: the entry may be leaving by then, so it is too late.
+    pub(crate) fn set_kept(&self, kept: bool) -> bool {
+        let mut below_session = self.lineage().filter(|lease| lease.parent.is_some());
+        below_session.all(|lease| lease.update(|state| state.kept = kept).is_none())
+    }
+
+    pub(crate) fn is_kept(&self) -> bool {
+        self.state.lock().kept
     }
 
     pub(crate) fn remaining(&self) -> Duration {
         match (self.loss(), self.deadline()) {
+            (Some(_), _) => Duration::ZERO,
             (None, Some(deadline)) => deadline.saturating_duration_since(Instant::now()),
-            _ => Duration::ZERO,
+            (None, None) => FOREVER,
         }
     }
 
-    /// Waits for the end. It sets no timer, so it works on any executor, but it looks at the clock
-    /// whenever it is polled. Whoever sets a deadline awaits [`Self::enforce`].
+    /// Waits for the end, on any executor. It needs no help from the client's tasks, which may be
+    /// on a runtime that is blocked.
     pub(crate) async fn ended(&self) -> Loss {
         loop {
-            if let Some(loss) = self.next_change().await {
+            let loss = tokio::select! {
+                biased;
+                loss = self.next_change() => loss,
+                () = self.deadline_nears() => None,
+            };
+            if let Some(loss) = loss {
                 return loss;
             }
         }
     }
 
-    /// Waits for the end, and brings it about at this lease's own deadline.
+    /// Waits for the end, and brings it about at this lease's own deadline, on Tokio's timer.
     pub(crate) async fn enforce(&self) -> Loss {
         loop {
             let change = self.next_change();
@@ -110,6 +174,15 @@ impl Lease {
         }
     }
 
+    /// Waits for the end of a root lease whose deadline another task enforces. It needs no timer,
+    /// and a root signals no change but its end.
+    pub(crate) async fn enforced(&self) {
+        let changed = self.changed.notified();
+        if self.loss().is_none() {
+            changed.await;
+        }
+    }
+
     /// Sees every change from the moment of this call, not only from the first poll.
     fn next_change(&self) -> impl Future<Output = Option<Loss>> {
         let mut changes: Vec<_> =
@@ -120,6 +193,27 @@ impl Lease {
             }
             loss => Poll::Ready(loss),
         })
+    }
+
+    /// Resolves no later than the deadline, from a timer thread.
+    async fn deadline_nears(&self) {
+        let deadlines = self.lineage().filter_map(|l| Some((l.state.lock().deadline()?, l)));
+        let Some((deadline, owner)) = deadlines.min_by_key(|(deadline, _)| *deadline) else {
+            return std::future::pending().await;
+        };
+        owner.timer(deadline).await;
+    }
+
+    fn timer(&self, deadline: Instant) -> Shared<Delay> {
+        let mut state = self.state.lock();
+        match &state.timer {
+            Some((at, timer)) if *at <= deadline && timer.peek().is_none() => timer.clone(),
+            _ => {
+                let timer = Delay::new(deadline.saturating_duration_since(Instant::now())).shared();
+                state.timer = Some((deadline, timer.clone()));
+                timer
+            }
+        }
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -139,19 +233,35 @@ impl Lease {
             return state.loss;
         }
         let deadline = state.deadline();
-        let expired = deadline.is_some_and(|deadline| Instant::now() >= deadline);
-        let loss = inherited.or(expired.then_some(Loss::Expired));
+        let loss = inherited.or_else(|| self.has_expired(&mut state).then_some(Loss::Expired));
         match loss {
             Some(_) => state.loss = loss,
             None => change(&mut state),
         }
-        let changed = state.loss.is_some() || state.deadline() != deadline;
-        drop(state);
         // A root's deadline only moves forward, and that need not wake everything below it.
-        if changed && (self.parent.is_some() || self.state.lock().loss.is_some()) {
+        let moved = self.parent.is_some() && state.deadline() != deadline;
+        let ended = state.loss.is_some();
+        drop(state);
+        if moved || ended {
             self.changed.notify_waiters();
         }
         loss
+    }
+
+    fn has_expired(&self, state: &mut State) -> bool {
+        if !state.is_overdue() {
+            return false;
+        }
+        if let Some(extension) = &self.last_extension {
+            state.until = state.until.max(extension());
+        }
+        state.is_overdue()
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("loss", &self.loss()).finish_non_exhaustive()
     }
 }
 
@@ -165,7 +275,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn late_renewal_does_not_revive_a_lease() {
-        let session = Lease::until(Instant::now() + SECOND);
+        let session = Lease::until(Instant::now() + SECOND, || None);
         let guard = session.child();
         advance(SECOND).await;
         session.extend(Instant::now() + SECOND);
@@ -176,14 +286,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn entry_that_fell_behind_ends_while_its_session_goes_on() {
         let start = Instant::now();
-        let session = Lease::until(start + SECOND);
+        let session = Lease::until(start + SECOND, || None);
         let (behind, recovered) = (session.child(), session.child());
         for _ in 0..2 {
-            behind.fall_behind();
-            recovered.fall_behind();
+            behind.pin_deadline();
+            recovered.pin_deadline();
             session.extend(start + 5 * SECOND);
         }
-        recovered.catch_up();
+        recovered.unpin_deadline();
         assert_eq!(behind.enforce().await, Loss::Expired);
         assert_eq!(start.elapsed(), SECOND);
         assert_eq!(recovered.remaining(), 4 * SECOND);

@@ -19,26 +19,38 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod acquire_all;
 pub mod driver;
+mod engine;
 mod error;
 mod guard;
+mod health;
 mod lease;
 mod lock;
+mod loss;
 mod memory;
+mod name;
 mod options;
-mod owner;
 mod request;
+#[cfg(test)]
+mod seeded;
 mod status;
+pub mod store;
+mod telemetry;
 mod token;
+mod url;
+mod wrap;
 
 /// The attribute that an `impl DistributedLock` needs.
 pub use async_trait::async_trait;
 pub use error::{Error, ErrorKind, Result};
-pub use guard::{Guard, Loss};
+pub use guard::{Guard, Release, Revoker};
+pub use health::Health;
 pub use lock::{DistributedLock, DistributedLockExt, LockAdmin};
-pub use memory::MemoryLock;
+pub use loss::Loss;
+pub use memory::{MemoryLock, MemoryServer};
 pub use options::Options;
-pub use owner::Owner;
 pub use request::{Fairness, Mode, Request};
 pub use status::{Holder, Status};
 pub use token::Token;
+pub use wrap::{Election, Owner, Prefixed};

@@ -1,9 +1,15 @@
-use std::{collections::BTreeSet, fmt::Debug, sync::Arc, time::Duration};
+use std::{fmt::Debug, ops::Deref, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
+use futures_util::{Stream, stream};
+use tokio::time::sleep;
 
-use crate::{ErrorKind, Guard, Mode, Request, Result, Status, Token, driver::name};
+use crate::{
+    Error, ErrorKind, Guard, Mode, Request, Result, Status, Token, acquire_all::acquire_all,
+};
+
+/// How often a name is looked at where nothing tells of its changes.
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A source of named locks: the trait that libraries are written against.
 ///
@@ -28,6 +34,26 @@ pub trait DistributedLock: Debug + Send + Sync + 'static {
     ///
     /// Dropping the future has no effect.
     async fn inspect(&self, name: &str) -> Result<Status>;
+
+    /// Waits until `name` has other holders than in `seen`, through any outage, and returns its
+    /// status. Without `seen` it returns the first status that it gets.
+    ///
+    /// This is what [`watch`](DistributedLockExt::watch) calls. The default polls
+    /// [`inspect`](Self::inspect) twice a second, so a wrapper should forward it.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
+        loop {
+            match self.inspect(name).await {
+                Ok(status) if seen.is_some_and(|seen| status.has_same_holders(seen)) => {}
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                outcome => return outcome,
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
 }
 
 /// What the application that made a client may do with it, and a library should not.
@@ -50,6 +76,20 @@ pub trait LockAdmin: DistributedLock {
     /// If the future is dropped, the holder may or may not have been removed.
     async fn force_release(&self, name: &str, token: Token) -> Result<bool>;
 
+    /// Makes a hold that was taken [with `keep_for`](Request::with_keep_for) last for at least
+    /// `keep_for` from now; it never shortens one. Returns false unless `token` is such a hold, and
+    /// its keep has not run out.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the hold may or may not have been extended.
+    async fn extend(&self, name: &str, _token: Token, _keep_for: Duration) -> Result<bool> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("lock {name:?}: {self:?} cannot extend a hold"),
+        ))
+    }
+
     /// Fails all waiters with [`Closed`](ErrorKind::Closed), ends all guards, and waits up to the
     /// request timeout for the server to confirm. It closes the client's clones too.
     ///
@@ -70,6 +110,10 @@ macro_rules! forward_through {
             async fn inspect(&self, name: &str) -> Result<Status> {
                 (**self).inspect(name).await
             }
+
+            async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
+                (**self).next_status(name, seen).await
+            }
         }
 
         #[async_trait]
@@ -80,6 +124,10 @@ macro_rules! forward_through {
 
             async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
                 (**self).force_release(name, token).await
+            }
+
+            async fn extend(&self, name: &str, token: Token, keep_for: Duration) -> Result<bool> {
+                (**self).extend(name, token, keep_for).await
             }
 
             async fn close(&self) -> Result<()> {
@@ -171,24 +219,49 @@ pub trait DistributedLockExt: DistributedLock {
     ///
     /// When the future fails or is dropped, the names that it had taken are released.
     async fn lock_all(&self, names: &[&str]) -> Result<Vec<Guard>> {
-        let names: BTreeSet<&str> = names.iter().copied().collect();
-        names.iter().try_for_each(|name| name::validate(name))?;
-        loop {
-            let mut guards = Vec::with_capacity(names.len());
-            for name in &names {
-                match self.lock(name).await {
-                    Ok(guard) => guards.push(guard),
-                    Err(error) => {
-                        join_all(guards.into_iter().map(Guard::release)).await;
-                        return Err(error);
-                    }
-                }
-            }
-            // An early name may have been lost during the wait for a later one.
-            if guards.iter().all(Guard::is_held) {
-                return Ok(guards);
-            }
-        }
+        self.acquire_all(names.iter().map(Request::new).collect(), None).await
+    }
+
+    /// As [`lock_all`](Self::lock_all), for requests of any mode, with one `timeout` for them all.
+    /// Requests for one name become one, with the strictest mode, the longest keep and the shortest
+    /// limits. Each keep and maximum hold counts from the grant of its own name.
+    ///
+    /// # Cancel safety
+    ///
+    /// When the future fails or is dropped, the names that it had taken are released, and not kept.
+    async fn acquire_all(
+        &self,
+        requests: Vec<Request>,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<Guard>> {
+        acquire_all(|request| self.acquire(request), requests, timeout).await
+    }
+
+    /// The status of `name`, and then its status after each change of holder. A slow reader may miss
+    /// states in between, but always gets the latest. Watching joins no queue.
+    ///
+    /// The stream waits through outages. It ends after an error, such as [`Closed`](ErrorKind::Closed).
+    ///
+    /// ```
+    /// # use futures_util::StreamExt;
+    /// # use lock_core::{DistributedLockExt, MemoryLock};
+    /// # #[tokio::main] async fn main() -> lock_core::Result<()> {
+    /// # let locks = MemoryLock::new();
+    /// let mut changes = locks.watch("deploy");
+    /// assert!(changes.next().await.unwrap()?.holders().is_empty());
+    /// let _guard = locks.lock("deploy").await?;
+    /// assert_eq!(changes.next().await.unwrap()?.holders().len(), 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping a call to `next` loses nothing, and a stream that is dropped costs nothing more.
+    fn watch<'a>(
+        &'a self,
+        name: &str,
+    ) -> impl Stream<Item = Result<Status>> + Send + Unpin + use<'a, Self> {
+        watch(self, name)
     }
 
     /// Locks `name`, runs `work` with the fencing token, and releases the lock.
@@ -223,3 +296,20 @@ pub trait DistributedLockExt: DistributedLock {
 }
 
 impl<T: DistributedLock + ?Sized> DistributedLockExt for T {}
+
+/// [`DistributedLockExt::watch`], on a lock that is borrowed or owned.
+pub(crate) fn watch<P>(
+    locks: P,
+    name: &str,
+) -> impl Stream<Item = Result<Status>> + Send + Unpin + use<P>
+where
+    P: Deref<Target: DistributedLock> + Send,
+{
+    let next = |state: Option<(P, String, Option<Status>)>| async move {
+        let (locks, name, seen) = state?;
+        let status = locks.next_status(&name, seen.as_ref()).await;
+        let state = status.clone().ok().map(|status| (locks, name, Some(status)));
+        Some((status, state))
+    };
+    Box::pin(stream::unfold(Some((locks, name.to_owned(), None)), next))
+}

@@ -1,6 +1,6 @@
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use crate::Fairness;
+use crate::{Fairness, Result, url::PasswordSource};
 
 /// The URL's settings, as a builder. What is set here overrides the URL; the rest is left to it.
 ///
@@ -16,10 +16,14 @@ pub struct Options {
     pub(crate) fairness: Option<Fairness>,
     pub(crate) request_timeout: Option<Duration>,
     pub(crate) max_waiters: Option<usize>,
+    pub(crate) own_thread: Option<bool>,
     pub(crate) tls: Option<bool>,
     pub(crate) ca: Option<PathBuf>,
     pub(crate) cert: Option<PathBuf>,
     pub(crate) key: Option<PathBuf>,
+    pub(crate) server_name: Option<String>,
+    pub(crate) verify_server: Option<bool>,
+    pub(crate) password_source: Option<PasswordSource>,
     pub(crate) replicas: Option<u32>,
 }
 
@@ -29,8 +33,8 @@ impl Options {
         Self::default()
     }
 
-    /// How long a dead client keeps its locks: 100 ms to 24 hours, 10 s by default. ZooKeeper and
-    /// etcd may grant another.
+    /// How long a dead client keeps its locks: 100 ms to 24 hours, 10 s by default. The server
+    /// may grant another.
     pub fn with_ttl(mut self, ttl: Duration) -> Self {
         self.ttl = Some(ttl);
         self
@@ -60,6 +64,13 @@ impl Options {
         self
     }
 
+    /// Whether the client runs on a thread of its own, so that it keeps its locks while the
+    /// caller's runtime is blocked. By default it runs on that runtime.
+    pub fn with_own_thread(mut self, own_thread: bool) -> Self {
+        self.own_thread = Some(own_thread);
+        self
+    }
+
     /// Whether to use TLS. Giving a CA or a client certificate implies it.
     pub fn with_tls(mut self, tls: bool) -> Self {
         self.tls = Some(tls);
@@ -84,7 +95,40 @@ impl Options {
         self
     }
 
-    /// On Redis, how many replicas must confirm each grant and renewal; none by default.
+    /// The name that TLS verifies in place of each host's, for servers that announce addresses.
+    pub fn with_server_name(mut self, name: impl Into<String>) -> Self {
+        self.server_name = Some(name.into());
+        self
+    }
+
+    /// A file with the password, which is read again for each new connection. A line ending is not
+    /// part of the password.
+    pub fn with_password_file(mut self, file: impl Into<PathBuf>) -> Self {
+        self.password_source = Some(PasswordSource::File(file.into()));
+        self
+    }
+
+    /// Asks `callback` for the password of each new connection, as short-lived cloud tokens need.
+    ///
+    /// A reconnect gets about an eighth of the TTL, so keep a token at hand and refresh it ahead of
+    /// time. After an [`Unavailable`](crate::ErrorKind::Unavailable) error requests go on waiting;
+    /// any other kind fails them.
+    ///
+    /// ```
+    /// # async fn current_token() -> String { String::new() }
+    /// let options = lock_core::Options::new().with_password_from(|| async { Ok(current_token().await) });
+    /// ```
+    pub fn with_password_from<F>(mut self, callback: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String>> + Send + 'static,
+    {
+        self.password_source =
+            Some(PasswordSource::Callback(Arc::new(move || Box::pin(callback()))));
+        self
+    }
+
+    /// How many replicas must confirm each grant and renewal, on a backend with that setting; none
+    /// by default.
     pub fn with_replicas(mut self, replicas: u32) -> Self {
         self.replicas = Some(replicas);
         self
@@ -98,10 +142,14 @@ impl Options {
             fairness: self.fairness.or(fallback.fairness),
             request_timeout: self.request_timeout.or(fallback.request_timeout),
             max_waiters: self.max_waiters.or(fallback.max_waiters),
+            own_thread: self.own_thread.or(fallback.own_thread),
             tls: self.tls.or(fallback.tls),
             ca: self.ca.or(fallback.ca),
             cert: self.cert.or(fallback.cert),
             key: self.key.or(fallback.key),
+            server_name: self.server_name.or(fallback.server_name),
+            verify_server: self.verify_server.or(fallback.verify_server),
+            password_source: self.password_source.or(fallback.password_source),
             replicas: self.replicas.or(fallback.replicas),
         }
     }

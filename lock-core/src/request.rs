@@ -1,8 +1,11 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use crate::{Error, Result, driver::name};
+use crate::{Error, Result, name};
 
+/// How long after its timeout a request waits for the server to say that the lock is taken.
+pub(crate) const GRACE: Duration = Duration::from_millis(400);
 const MAX_METADATA_BYTES: usize = 4096;
+const MAX_KEEP: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 /// Who may hold a name beside a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -76,6 +79,7 @@ pub struct Request {
     pub(crate) fairness: Option<Fairness>,
     pub(crate) metadata: Option<Arc<str>>,
     pub(crate) max_hold: Option<Duration>,
+    pub(crate) keep_for: Option<Duration>,
 }
 
 impl Request {
@@ -88,6 +92,7 @@ impl Request {
             fairness: None,
             metadata: None,
             max_hold: None,
+            keep_for: None,
         }
     }
 
@@ -120,8 +125,27 @@ impl Request {
     }
 
     /// Ends the guard `max_hold` after the grant and frees the lock, even if the holder hangs.
+    /// If that time is over before the guard can be returned, the request fails with
+    /// [`Lost`](crate::ErrorKind::Lost).
     pub fn with_max_hold(mut self, max_hold: Duration) -> Self {
         self.max_hold = Some(max_hold);
+        self
+    }
+
+    /// Keeps the name taken until `keep_for` after the grant, at most 366 days, even if the guard is
+    /// released, the client closed or the process killed. A holder that is still at work by then
+    /// keeps the lock as usual.
+    ///
+    /// [`LockAdmin::extend`](crate::LockAdmin::extend) and
+    /// [`force_release`](crate::LockAdmin::force_release) work on such a hold by its token.
+    pub fn with_keep_for(mut self, keep_for: Duration) -> Self {
+        self.keep_for = Some(keep_for);
+        self
+    }
+
+    /// Replaces the name, for a wrapper that renames requests.
+    pub fn with_name(mut self, name: impl AsRef<str>) -> Self {
+        self.name = name.as_ref().into();
         self
     }
 
@@ -135,8 +159,36 @@ impl Request {
         self.mode
     }
 
+    /// How long the request may wait; `None` is for ever.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    /// The fairness asked for; `None` leaves it to the client.
+    pub fn fairness(&self) -> Option<Fairness> {
+        self.fairness
+    }
+
+    /// The text that [`inspect`](crate::DistributedLock::inspect) is to show.
+    pub fn metadata(&self) -> Option<&str> {
+        self.metadata.as_deref()
+    }
+
+    /// How long the guard may last.
+    pub fn max_hold(&self) -> Option<Duration> {
+        self.max_hold
+    }
+
+    /// How long the name stays taken after the grant, whatever becomes of the holder.
+    pub fn keep_for(&self) -> Option<Duration> {
+        self.keep_for
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         name::validate(&self.name)?;
+        if let Some(keep_for) = self.keep_for {
+            validate_keep(&self.name, keep_for)?;
+        }
         let metadata = self.metadata.as_deref().map_or(0, str::len);
         let problem = if self.mode.limit() == 0 {
             "a permit limit of 0 admits nobody; use at least 1".to_owned()
@@ -149,4 +201,14 @@ impl Request {
         };
         Err(Error::invalid(format!("lock {:?}: {problem}", self.name)))
     }
+}
+
+pub(crate) fn validate_keep(name: &str, keep_for: Duration) -> Result<()> {
+    if keep_for.is_zero() || keep_for > MAX_KEEP {
+        return Err(Error::invalid(format!(
+            "lock {name:?}: a keep_for of {keep_for:?} is out of range; it must be above zero, and \
+             at most 366 days"
+        )));
+    }
+    Ok(())
 }

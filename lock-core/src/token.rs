@@ -46,6 +46,18 @@ impl FromStr for Token {
     }
 }
 
+impl TryFrom<i64> for Token {
+    type Error = Error;
+
+    /// Fails if `value` is negative.
+    fn try_from(value: i64) -> Result<Self> {
+        match value {
+            0.. => Ok(Self(value)),
+            _ => Err(Error::invalid(format!("{value} is not a token: it is negative"))),
+        }
+    }
+}
+
 impl From<Token> for i64 {
     fn from(token: Token) -> Self {
         token.0

@@ -1,3 +1,4 @@
 //! The conformance suite, in memory.
 
 lock_testkit::conformance!(in_process lock_core::MemoryLock, lock_testkit::Site::at("memory://"));
+lock_testkit::services!(lock_core::MemoryLock, lock_testkit::Site::at("memory://"));

@@ -1,58 +1,104 @@
 //! One connection to one member. etcd-client would spread requests over dead members too.
 
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
 use etcd_client::{
     Channel, Client, ConnectOptions, KvClient, LeaseClient, LeaseKeepAliveStream, LeaseKeeper,
-    ResponseHeader,
+    WatchClient, WatchOptions,
 };
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Crew, Host, Route, Target, wrap},
+    driver::{
+        Credentials,
+        util::{Endpoint, Link, Reconnector, Timeouts},
+    },
 };
-use tokio::sync::Mutex;
-use tokio_util::sync::CancellationToken;
-use tonic::transport::Endpoint;
+use parking_lot::Mutex;
+use tonic::transport;
 
 use crate::{
-    error::{classify, lease_gone, malformed},
+    config::Config,
+    error::{classify, classify_at_login, lease_gone, malformed},
     wakeups::Wakeups,
+    watches::Watches,
 };
+
+/// Whichever member answers.
+pub(crate) struct Server {
+    config: Arc<Config>,
+    reconnector: Reconnector<Connection>,
+}
+
+impl Server {
+    pub(crate) fn new(config: Arc<Config>) -> Self {
+        let timeouts = Timeouts::new(&config.settings, config.settings.ttl);
+        Self { reconnector: Reconnector::new(&config.hosts, timeouts), config }
+    }
+
+    pub(crate) fn timeouts(&self) -> Timeouts {
+        self.reconnector.timeouts()
+    }
+
+    pub(crate) fn set_ttl(&self, ttl: Duration) {
+        self.reconnector.set_timeouts(Timeouts::new(&self.config.settings, ttl));
+    }
+
+    pub(crate) async fn link(&self) -> Result<Arc<Link<Connection>>> {
+        self.reconnector.get(|endpoint| Connection::open(&self.config, endpoint)).await
+    }
+
+    pub(crate) async fn request<T, F>(
+        &self,
+        request: impl FnOnce(Arc<Link<Connection>>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let link = self.link().await?;
+        link.request(self.timeouts().request, request(link.clone())).await
+    }
+}
+
+type KeepAliveStream = (LeaseKeeper, LeaseKeepAliveStream);
 
 pub(crate) struct Connection {
     kv: KvClient,
     leases: LeaseClient,
-    keeper: Mutex<Option<(LeaseKeeper, LeaseKeepAliveStream)>>,
+    keep_alives: Mutex<HashMap<i64, KeepAliveStream>>,
     /// The Raft term at the time of connecting.
-    term: u64,
+    pub(crate) term: u64,
     pub(crate) wakeups: Wakeups,
 }
 
 impl Connection {
-    pub(crate) async fn dial(
-        Route { target, crew, .. }: &Route,
-        host: Host,
-        severed: CancellationToken,
-    ) -> Result<Self> {
-        let executor = OnCrew { crew: crew.clone(), severed: severed.clone() };
-        let channel = endpoint(target, &host)?.executor(executor).connect().await;
-        let channel = channel.map_err(|error| wrap(ErrorKind::Unavailable, error))?;
-        // Without `require_leader`, a member that is cut off keeps its watches open and silent.
-        let mut options =
-            ConnectOptions::default().with_require_leader(true).with_auto_token_refresh(true);
-        if let Some(credentials) = &target.credentials {
-            options = options.with_user(&credentials.user, &credentials.password);
-        }
-        let client =
-            Client::from_channel(Channel::Tonic(channel), Some(options)).await.map_err(classify)?;
+    async fn open(config: &Config, endpoint: Endpoint) -> Result<Self> {
+        let channel =
+            transport(config, &endpoint)?.executor(OnEndpoint(endpoint.clone())).connect().await;
+        let channel = channel.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))?;
+        let (client, is_early) = log_in(config, channel).await?;
         let mut kv = client.kv_client().max_decoding_message_size(usize::MAX);
         // A linearizable read shows that the member is in a quorum, and that we may read here.
-        let probe =
-            kv.get(format!("{}/", target.settings.namespace), None).await.map_err(classify)?;
+        let (probe, is_proxy) = tokio::join!(
+            kv.get(&*config.root, None),
+            is_grpc_proxy(client.watch_client(), &config.root)
+        );
+        // If authentication has been switched on just now, the next attempt logs in.
+        let probe = probe.map_err(if is_early { classify } else { classify_at_login })?;
+        if is_proxy? {
+            let message = "this is an `etcd grpc-proxy`, whose answers do not prove that a lease was \
+                           renewed; connect to the members, or through `etcd gateway`";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let watches = Watches::spawn(
+            client.watch_client().max_decoding_message_size(usize::MAX),
+            endpoint.clone(),
+        );
         Ok(Self {
+            wakeups: Wakeups::new(kv.clone(), watches, endpoint),
             kv,
             leases: client.lease_client(),
-            keeper: Mutex::new(None),
+            keep_alives: Mutex::default(),
             term: probe.header().ok_or_else(malformed)?.raft_term(),
-            wakeups: Wakeups::spawn(crew, client.watch_client(), severed),
         })
     }
 
@@ -64,59 +110,84 @@ impl Connection {
         self.leases.clone()
     }
 
-    pub(crate) async fn keep_alive(&self, lease: i64) -> Result<()> {
-        let mut keeper = self.keeper.lock().await;
-        // Taken out, so that a reply that comes too late is never counted for a later request.
-        let (mut requests, mut replies) = match keeper.take() {
-            Some(stream) => stream,
-            None => self.leases().keep_alive(lease).await.map_err(classify)?,
+    async fn keep_one_alive(
+        &self,
+        lease: i64,
+        stream: Option<KeepAliveStream>,
+    ) -> Result<KeepAliveStream> {
+        let Some((mut requests, mut replies)) = stream else {
+            // Opening a stream renews the lease, and fails if that is gone.
+            return self.leases().keep_alive(lease).await.map_err(classify);
         };
         requests.keep_alive().await.map_err(classify)?;
         let reply = replies.message().await.map_err(classify)?.ok_or_else(malformed)?;
-        *keeper = Some((requests, replies));
-        if reply.ttl() <= 0 { Err(lease_gone()) } else { self.same_leader(reply.header()) }
+        if reply.ttl() <= 0 { Err(lease_gone()) } else { Ok((requests, replies)) }
     }
+}
 
-    /// A deposed leader goes on renewing leases for a while, and an election drops writes without
-    /// a word. Both are handled by starting afresh whenever the term changes.
-    pub(crate) fn same_leader(&self, header: Option<&ResponseHeader>) -> Result<()> {
-        match header.ok_or_else(malformed)?.raft_term() == self.term {
-            true => Ok(()),
-            false => {
-                Err(Error::new(ErrorKind::Unavailable, "the cluster has elected a new leader"))
-            }
+/// Also returns whether the server takes no credentials yet, though there are some.
+async fn log_in(config: &Config, channel: transport::Channel) -> Result<(Client, bool)> {
+    // Without `require_leader`, a member that is cut off keeps its watches open and silent.
+    let anonymous =
+        ConnectOptions::default().with_require_leader(true).with_auto_token_refresh(true);
+    let connect = |options| Client::from_channel(Channel::Tonic(channel.clone()), Some(options));
+    let credentials = config.url.current_credentials().await?;
+    if let Some(Credentials { user, password, .. }) = &credentials {
+        match connect(anonymous.clone().with_user(user, password)).await {
+            Err(error) if error.to_string().contains("authentication is not enabled") => {}
+            connected => return Ok((connected.map_err(classify_at_login)?, false)),
         }
     }
+    Ok((connect(anonymous).await.map_err(classify)?, credentials.is_some()))
 }
 
-/// Runs the jobs of a gRPC channel for as long as its link lasts.
-struct OnCrew {
-    crew: Crew,
-    severed: CancellationToken,
+/// The proxy keeps leases alive by itself, and answers on a timer of its own. It also refuses a watch
+/// on an empty range by itself, without the header that every member's answer has.
+async fn is_grpc_proxy(mut watches: WatchClient, key: &str) -> Result<bool> {
+    let mut stream =
+        watches.watch(key, Some(WatchOptions::new().with_range(key))).await.map_err(classify)?;
+    let answer = stream.message().await.map_err(classify)?.ok_or_else(malformed)?;
+    Ok(answer.header().is_none_or(|header| header.cluster_id() == 0))
 }
 
-impl<F: Future + Send + 'static> hyper::rt::Executor<F> for OnCrew {
+pub(crate) async fn keep_alive(
+    link: &Link<Connection>,
+    limit: Duration,
+    leases: &[i64],
+) -> Result<()> {
+    // Taken out, so that a reply that comes too late is never counted for a later request.
+    let mut streams = std::mem::take(&mut *link.keep_alives.lock());
+    let requests: Vec<_> =
+        leases.iter().map(|id| link.keep_one_alive(*id, streams.remove(id))).collect();
+    for (id, stream) in leases.iter().zip(link.call_all(limit, requests).await?) {
+        link.keep_alives.lock().insert(*id, link.close_if_unavailable(stream)?);
+    }
+    Ok(())
+}
+
+/// Runs the jobs of a gRPC channel for as long as its connection is open.
+struct OnEndpoint(Endpoint);
+
+impl<F: Future + Send + 'static> hyper::rt::Executor<F> for OnEndpoint {
     fn execute(&self, job: F) {
-        self.crew.serve(&self.severed, job);
+        self.0.spawn(job);
     }
 }
 
-fn endpoint(target: &Target, host: &Host) -> Result<Endpoint> {
-    let invalid = |error| wrap(ErrorKind::InvalidInput, error);
-    #[cfg(feature = "tls")]
-    if let Some(tls) = &target.tls {
-        use etcd_client::{Certificate, Identity, TlsOptions};
-        let pems = tls.load()?;
-        let mut options = match pems.ca {
-            Some(ca) => TlsOptions::new().ca_certificate(Certificate::from_pem(ca)),
-            None => TlsOptions::new().with_native_roots(),
+#[cfg_attr(not(feature = "tls"), expect(unused_variables))]
+fn transport(config: &Config, endpoint: &Endpoint) -> Result<transport::Endpoint> {
+    let invalid = |error| Error::from_cause(ErrorKind::InvalidInput, error);
+    // The connection goes to one address, and its requests name the host.
+    let plain = |scheme: &str| -> Result<transport::Endpoint> {
+        let uri = |to: &dyn std::fmt::Display| {
+            transport::Endpoint::from_shared(format!("{scheme}://{to}"))
         };
-        if let Some((cert, key)) = pems.identity {
-            options = options.identity(Identity::from_pem(cert, key));
-        }
-        let endpoint = Endpoint::from_shared(format!("https://{host}")).map_err(invalid)?;
-        return endpoint.tls_config(options.domain_name(&host.name)).map_err(invalid);
+        let origin = uri(endpoint.host()).map_err(invalid)?.uri().clone();
+        Ok(uri(&endpoint.address()).map_err(invalid)?.origin(origin))
+    };
+    #[cfg(feature = "tls")]
+    if let Some(tls) = config.url.tls() {
+        return crate::tls::secure(plain("https")?, tls, endpoint.host());
     }
-    target.refuse_tls()?;
-    Endpoint::from_shared(format!("http://{host}")).map_err(invalid)
+    plain("http")
 }

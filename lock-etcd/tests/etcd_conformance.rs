@@ -3,3 +3,4 @@
 use lock_testkit::{Backend, Site};
 
 lock_testkit::conformance!(lock_etcd::EtcdLock, Site::shared(Backend::Etcd));
+lock_testkit::services!(lock_etcd::EtcdLock, Site::shared(Backend::Etcd));

@@ -2,6 +2,7 @@
 
 use std::{process::Command, time::Duration};
 
+use futures_util::future::try_join_all;
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request};
 use lock_etcd::EtcdLock;
 use lock_testkit::{
@@ -39,7 +40,8 @@ fn layout_version_1_is_pinned() {
         );
         assert!(
             record.starts_with("lock-any/1 0 0 ")
-                && record.ends_with(&format!(":{}\\nnote", std::process::id()))
+                && record.contains(&format!(":{} since=", std::process::id()))
+                && record.ends_with("\\nnote")
         );
         let revision: i64 = field(&fields, "CreateRevision").parse().unwrap();
         assert!(field(&fields, "Lease") != "0" && i64::from(guard.token()) == revision << 8);
@@ -203,5 +205,33 @@ fn etcdctl_and_we_exclude_each_other() {
         let waiter = queued(&client, Request::new("a")).await;
         etcdctl.signal(Signal::SIGINT);
         drop(granted(waiter).await);
+    });
+}
+
+#[test]
+fn late_put_is_swept_from_a_session_whose_keys_exceed_4_mib() {
+    plain().run(async |kit| {
+        let (servers, (far, proxy)) = (kit.servers(), kit.proxied());
+        let client = far.client("ttl=20s").await;
+        // Escaped, each is 1,500 bytes.
+        let names: Vec<String> = (0..3000).map(|n| format!("{n}{}", "/".repeat(500))).collect();
+        let guards = try_join_all(names.iter().map(|name| client.lock(name))).await.unwrap();
+        let queue = format!("{}/a/", kit.namespace());
+        let entry = || servers.cli(0, &["get", &queue, "--prefix", "--write-out=fields"]);
+        let is_there = || field(&entry(), "Count") == "1";
+
+        proxy.drop_replies();
+        let unanswered = lock_testkit::started(&client, Request::new("a"));
+        eventually("the put has landed", async || is_there()).await;
+        let put = entry();
+        drop(unanswered);
+        proxy.heal();
+        eventually("the entry is withdrawn", async || !is_there()).await;
+
+        // The same put lands once more, as one that was held up on its way would.
+        let lease = format!("--lease={:x}", field(&put, "Lease").parse::<i64>().unwrap());
+        servers.cli(0, &["put", &lease, &field(&put, "Key"), &field(&put, "Value")]);
+        eventually("the late put is swept", async || !is_there()).await;
+        assert!(guards.iter().all(|guard| guard.is_held()));
     });
 }

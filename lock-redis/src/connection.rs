@@ -1,218 +1,237 @@
-//! One connection to one server. The crate's own reconnecting connections miss silent links and
+//! One connection to one master. The crate's own reconnecting connections miss silent links and
 //! demoted masters, and its cluster client sends commands twice.
 
-use std::{collections::HashMap, io, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Batcher, Credentials, Crew, Host, Route, Scheme, Target, wrap},
+    driver::util::{Batcher, Endpoint},
 };
-use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo,
-    ProtocolVersion, PushInfo, PushKind, RedisConnectionInfo, Value, aio::MultiplexedConnection,
-    cmd, io::tcp::TcpSettings,
-};
-use tokio::net::{TcpStream, lookup_host};
-use tokio_util::sync::CancellationToken;
+use parking_lot::Mutex;
+use redis::{AsyncConnectionConfig, PushInfo, PushKind, Value, aio::MultiplexedConnection};
 
-use crate::{error::classify, node::Context};
+use crate::{
+    config::Config,
+    error::{classify, is_cross_slot},
+    protocol::{self, Call, Op},
+    recovery::{Recovery, server_time},
+    socket::{self, Login, query},
+    uncontended::{self, Streak},
+    wakeups::Wakeups,
+};
 
 /// A connection to a master, which also carries the session's wake-ups.
 pub(crate) struct Connection {
-    pub(crate) host: Host,
+    config: Arc<Config>,
+    wakeups: Arc<Wakeups>,
     redis: MultiplexedConnection,
-    /// False if the user may not use channels.
-    pub(crate) subscribed: bool,
-    /// Present if replicas must confirm. An operation is a lock's key, for its cluster slot.
-    confirmer: Option<Batcher<String, ()>>,
+    /// Present if no messages arrive, so that waiters must poll.
+    pub(crate) deafness: Option<Deafness>,
+    /// The server's time at the last renewal.
+    clock: Mutex<Duration>,
+    /// Present with `recovery_wait`.
+    recovery: Option<Recovery>,
+    /// Present if replicas must confirm. An operation is a name, for its cluster slot.
+    replicas: Option<Batcher<String, ()>>,
+    streak: Streak,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Deafness {
+    NoResp3,
+    NoSubscribe,
+    NoChannels,
 }
 
 impl Connection {
-    pub(crate) async fn dial(
-        context: &Context,
-        host: Host,
-        severed: CancellationToken,
+    /// `failed_over` is as in [`Recovery::find`].
+    pub(crate) async fn open(
+        config: Arc<Config>,
+        wakeups: Arc<Wakeups>,
+        endpoint: Endpoint,
+        failed_over: Option<bool>,
     ) -> Result<Self> {
-        let Route { target, crew, .. } = &*context.route;
-        let (wakeups, patience) = (context.wakeups.clone(), context.timeouts.patience);
-        let (channel, link) = (wakeups.channel.clone(), severed.clone());
-        let config = AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
-            match (push.kind, push.data.get(1)) {
-                (PushKind::Disconnection, _) => link.cancel(),
-                (PushKind::Message, Some(Value::BulkString(text))) if !link.is_cancelled() => {
-                    wakeups.receive(text)
-                }
-                _ => {}
+        let login = Login::current(&config, config.db).await?;
+        let main =
+            socket::open_with(&endpoint, &login, receiving(wakeups.clone(), endpoint.clone()));
+        // WAIT blocks its connection, so it gets one of its own.
+        let second = async {
+            if config.replicas == 0 {
+                return Ok(None);
             }
-            Ok::<(), ()>(())
-        });
-        let client = client(target, target.credentials.as_ref(), target.db, &host)?;
-        let mut redis = match target.tls {
-            None => open_on_crew(crew, &client, &host, config, &severed).await?,
-            Some(_) => open_with(&client, config).await?,
+            socket::open(&endpoint, &login).await.map(Some)
         };
-        expect_master(target.scheme, &mut redis).await?;
-        let subscribed = match redis.subscribe(channel).await.map_err(classify) {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => false,
-            subscribed => subscribed.map(|()| true)?,
-        };
-        let mut confirmer = None;
-        if target.replicas > 0 {
-            // WAIT blocks its connection, so it gets one of its own.
-            let second = open_with(&client, AsyncConnectionConfig::new()).await?;
-            let replicas = target.replicas;
-            let confirm =
-                move |keys| confirm(second.clone(), keys, replicas, patience / 3, severed.clone());
-            confirmer = Some(Batcher::spawn(crew, 1, usize::MAX, confirm));
+        let ((redis, protocol), second) = tokio::try_join!(main, second)?;
+        // Proxies that know only RESP2 send a script to the server of its first key, and refuse nothing.
+        if !protocol.supports_resp3() {
+            config.set_sharded();
         }
-        Ok(Self { host, redis, subscribed, confirmer })
+
+        let recovery = async {
+            if config.recovery_wait.is_zero() {
+                return Ok(None);
+            }
+            Recovery::find(&config, &redis, failed_over).await.map(Some)
+        };
+        // In a cluster a renewal is a call for each name, and they would all bring the script.
+        let load_script = async {
+            if config.is_cluster() {
+                protocol::load_script(redis.clone()).await;
+            }
+        };
+        let greet = async {
+            if !protocol.supports_resp3() {
+                return Ok(Some(Deafness::NoResp3));
+            }
+            let (is_master, deafness) = tokio::join!(
+                expect_master(&config, redis.clone()),
+                subscribe(redis.clone(), &wakeups.channel)
+            );
+            is_master.and(deafness)
+        };
+        let (deafness, clock, recovery, ()) =
+            tokio::join!(greet, server_time(&redis), recovery, load_script);
+        let deafness = deafness?;
+        let replicas = second.map(|second| {
+            let (config, endpoint) = (config.clone(), endpoint.clone());
+            let wait = move |names| {
+                wait_for_replicas(config.clone(), second.clone(), endpoint.clone(), names)
+            };
+            Batcher::spawn(1, usize::MAX, wait)
+        });
+        let (clock, recovery) = (Mutex::new(clock?), recovery?);
+        Ok(Self {
+            config,
+            wakeups,
+            redis,
+            deafness,
+            clock,
+            recovery,
+            replicas,
+            streak: Streak::default(),
+        })
     }
 
     pub(crate) fn redis(&self) -> MultiplexedConnection {
         self.redis.clone()
     }
 
+    /// Runs `ops`, and returns the reply to each.
+    pub(crate) async fn run(&self, ops: &[Op]) -> Result<Vec<Result<Value>>> {
+        let call = Call {
+            config: &self.config,
+            channel: &self.wakeups.channel,
+            // The engine gives a session up nine tenths of a TTL after its last renewal.
+            not_after: *self.clock.lock() + self.config.timeouts.ttl * 8 / 10,
+            replication_id: self.recovery.as_ref().map_or("", |recovery| &recovery.replication_id),
+        };
+        // The small scripts know neither of slots nor of the replication id.
+        if !self.streak.favours(ops) || self.config.is_sharded() || self.recovery.is_some() {
+            let replies = self.run_protocol(&call, ops).await?;
+            self.streak.note(&replies);
+            return Ok(replies);
+        }
+        let replies = uncontended::run(&call, self.redis(), ops).await?;
+        let declined = ops.iter().zip(&replies).filter(|(_, reply)| reply.is_none());
+        let declined: Vec<Op> = declined.map(|(op, _)| op.clone()).collect();
+        let mut later = Vec::new().into_iter();
+        if !declined.is_empty() {
+            self.streak.end();
+            let replies = self.run_protocol(&call, &declined).await;
+            later = replies.unwrap_or_else(|error| vec![Err(error); declined.len()]).into_iter();
+        }
+        Ok(replies.into_iter().filter_map(|reply| reply.map(Ok).or_else(|| later.next())).collect())
+    }
+
+    /// Runs `ops` in one call of `protocol.lua`, or where keys are sharded in one for each name.
+    async fn run_protocol(&self, call: &Call<'_>, ops: &[Op]) -> Result<Vec<Result<Value>>> {
+        if !self.config.is_sharded() {
+            match call.run(self.redis(), ops).await {
+                // A server that says it stands alone may be a proxy in front of many.
+                Err(error) if is_cross_slot(&error) => self.config.set_sharded(),
+                replies => return replies,
+            }
+        }
+        let calls: Vec<_> = ops.chunk_by(|one, other| one.name() == other.name()).collect();
+        Box::pin(call.run_all(self.redis(), &calls)).await
+    }
+
+    pub(crate) async fn read_clock(&self) -> Result<()> {
+        *self.clock.lock() = server_time(&self.redis).await?;
+        Ok(())
+    }
+
+    /// Fails while `recovery_wait` forbids new grants.
+    pub(crate) fn allow_grant(&self) -> Result<()> {
+        self.recovery.as_ref().map_or(Ok(()), Recovery::allow_grant)
+    }
+
+    /// See [`Recovery::is_outdated`].
+    pub(crate) fn is_outdated(&self, sequence: u64) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| recovery.is_outdated(sequence))
+    }
+
     /// Waits until enough replicas have all that this server has answered so far.
-    pub(crate) async fn confirm(&self, key: &str) -> Result<()> {
-        match &self.confirmer {
-            Some(confirmer) => confirmer.call(key.to_owned()).await,
+    pub(crate) async fn replicated(&self, name: &str) -> Result<()> {
+        match &self.replicas {
+            Some(replicas) => replicas.call(name.to_owned()).await,
             None => Ok(()),
         }
     }
 }
 
+/// Passes the script's messages on, and closes `endpoint` when the server hangs up.
+fn receiving(wakeups: Arc<Wakeups>, endpoint: Endpoint) -> AsyncConnectionConfig {
+    AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
+        match (push.kind, push.data.get(1)) {
+            (PushKind::Disconnection, _) => endpoint.close(),
+            (PushKind::Message, Some(Value::BulkString(text))) if !endpoint.is_closed() => {
+                wakeups.receive(text);
+            }
+            _ => {}
+        }
+        Ok::<(), ()>(())
+    })
+}
+
+async fn subscribe(mut redis: MultiplexedConnection, channel: &str) -> Result<Option<Deafness>> {
+    match redis.subscribe(channel).await.map_err(classify) {
+        Ok(()) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(Some(Deafness::NoChannels)),
+        Err(_) => Ok(Some(Deafness::NoSubscribe)),
+    }
+}
+
 /// WAIT covers only its own connection's writes. Replication is in order, so one more write, made
 /// here, covers all earlier ones.
-async fn confirm(
+async fn wait_for_replicas(
+    config: Arc<Config>,
     mut redis: MultiplexedConnection,
-    keys: Vec<String>,
-    replicas: u32,
-    limit: Duration,
-    severed: CancellationToken,
+    endpoint: Endpoint,
+    names: Vec<String>,
 ) -> Result<Vec<Result<()>>> {
-    let marker = format!("{{{}}}:confirm", keys.first().map_or("", String::as_str));
+    let (replicas, limit) = (config.replicas, config.timeouts.renewal / 3);
+    let marker = config.keys.helper(names.first().map_or("", String::as_str), "confirm");
     let mut pipeline = redis::pipe();
     pipeline.cmd("SET").arg(marker).arg(1).arg("PX").arg(1000).ignore();
     pipeline.cmd("WAIT").arg(replicas).arg(limit.as_millis().max(1));
-    let answer = pipeline.query_async(&mut redis).await.inspect_err(|_| severed.cancel());
+    let answer = pipeline.query_async(&mut redis).await.inspect_err(|_| endpoint.close());
     let (confirmed,): (u32,) = answer.map_err(classify)?;
     if confirmed < replicas {
         let message =
             format!("only {confirmed} of the {replicas} replicas asked for have confirmed");
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
-    Ok(vec![Ok(()); keys.len()])
+    Ok(vec![Ok(()); names.len()])
 }
 
-/// A bare connection to database 0.
-pub(crate) async fn open(
-    target: &Target,
-    credentials: Option<&Credentials>,
-    host: &Host,
-) -> Result<MultiplexedConnection> {
-    open_with(&client(target, credentials, 0, host)?, AsyncConnectionConfig::new()).await
-}
-
-async fn open_with(
-    client: &Client,
-    config: AsyncConnectionConfig,
-) -> Result<MultiplexedConnection> {
-    client.get_multiplexed_async_connection_with_config(&untimed(config)).await.map_err(classify)
-}
-
-/// The crate would run the connection in a task of its own. It leaves that to us only if we bring
-/// the stream, which we do where there is no TLS.
-async fn open_on_crew(
-    crew: &Crew,
-    client: &Client,
-    host: &Host,
-    config: AsyncConnectionConfig,
-    severed: &CancellationToken,
-) -> Result<MultiplexedConnection> {
-    let stream = tcp(host).await.map_err(|error| wrap(ErrorKind::Unavailable, error))?;
-    let settings = client.get_connection_info().redis_settings();
-    let opened = MultiplexedConnection::new_with_config(settings, stream, untimed(config)).await;
-    let (redis, running) = opened.map_err(classify)?;
-    crew.serve(severed, running);
-    Ok(redis)
-}
-
-/// Tries all of the host's addresses at once.
-async fn tcp(host: &Host) -> io::Result<TcpStream> {
-    let addresses = lookup_host((&*host.name, host.port)).await?;
-    let mut attempts: FuturesUnordered<_> = addresses.map(TcpStream::connect).collect();
-    let mut failure = io::Error::other("the host has no address");
-    while let Some(attempt) = attempts.next().await {
-        match attempt {
-            Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
-            Err(error) => failure = error,
-        }
-    }
-    Err(failure)
-}
-
-/// A connection's link sets its timeouts.
-fn untimed(config: AsyncConnectionConfig) -> AsyncConnectionConfig {
-    config.set_connection_timeout(None).set_response_timeout(None)
-}
-
-fn client(
-    target: &Target,
-    credentials: Option<&Credentials>,
-    db: u32,
-    host: &Host,
-) -> Result<Client> {
-    let mut settings = RedisConnectionInfo::default()
-        .set_protocol(ProtocolVersion::RESP3)
-        .set_db(db.into())
-        .set_skip_set_lib_name();
-    if let Some(Credentials { user, password }) = credentials {
-        settings = settings
-            .set_username(if user.is_empty() { "default" } else { user })
-            .set_password(password);
-    }
-    let (host, port) = (host.name.clone(), host.port);
-    let address = match target.tls {
-        None => ConnectionAddr::Tcp(host, port),
-        Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-    };
-    let info = address.into_connection_info().map_err(classify)?;
-    let info = info
-        .set_redis_settings(settings)
-        .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-    let client = match &target.tls {
-        #[cfg(feature = "tls")]
-        Some(tls) => {
-            let pems = tls.load()?;
-            let client_tls = pems.identity.map(|(cert, key)| redis::ClientTlsConfig {
-                client_cert: cert.into(),
-                client_key: key.into(),
-            });
-            Client::build_with_tls(
-                info,
-                redis::TlsCertificates { client_tls, root_cert: pems.ca.map(Into::into) },
-            )
-        }
-        _ => Client::open(info),
-    };
-    client.map_err(classify)
-}
-
-pub(crate) async fn query<T: FromRedisValue>(
-    mut redis: MultiplexedConnection,
-    words: &[&str],
-) -> Result<T> {
-    redis::Cmd::new().arg(words).query_async(&mut redis).await.map_err(classify)
-}
-
-async fn expect_master(scheme: Scheme, redis: &mut MultiplexedConnection) -> Result<()> {
-    let hello: HashMap<String, Value> =
-        cmd("HELLO").arg(3).query_async(redis).await.map_err(classify)?;
-    let says = |field: &str, text: &str| matches!(hello.get(field), Some(Value::BulkString(value)) if value == text.as_bytes());
+async fn expect_master(config: &Config, redis: MultiplexedConnection) -> Result<()> {
+    let hello: HashMap<String, Value> = query(redis, &["HELLO", "3"]).await?;
+    let says = |field: &str, text: &str| hello.get(field) == Some(&Value::BulkString(text.into()));
     let (kind, problem) = if says("mode", "sentinel") {
         (ErrorKind::InvalidInput, "this is a Sentinel; use redis+sentinel://")
-    } else if says("mode", "cluster") && scheme != Scheme::RedisCluster {
+    } else if says("mode", "cluster") && !config.is_cluster() {
         (ErrorKind::InvalidInput, "this is a node of a cluster; use redis+cluster://")
     } else if says("role", "replica") {
         (ErrorKind::Unavailable, "this is a read-only replica")

@@ -3,114 +3,63 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::{BoxFuture, join_all, try_join_all};
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{
         Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
-        support::{Link, Route, Scheme, Target, Timeouts},
+        util::{Link, spawn},
     },
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    cluster::Cluster,
-    connection::{Connection, query},
+    config::Config,
+    connection::Connection,
     error::malformed,
-    node::{Answer, Context, Node},
-    queue::{self, Caller, Found, Op, Verb},
-    sentinel::Sentinels,
+    protocol::{self, Found, Op},
+    rights,
+    socket::query,
+    topology::{Answer, Masters, Node},
     wakeups::{Listener, POLL, Wakeups},
+    warnings,
 };
 
-/// Keeps one call from blocking the server for more than a few milliseconds.
-const RENEWALS_PER_CALL: usize = 250;
-
-pub(crate) struct RedisDriver(pub(crate) Arc<Route>);
+pub(crate) struct RedisDriver(pub(crate) Arc<Config>);
 
 #[async_trait]
 impl Driver for RedisDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
-        let Target { scheme, settings, hosts, .. } = &self.0.target;
-        let wakeups = Wakeups::new(&settings.namespace);
-        let in_cluster = *scheme == Scheme::RedisCluster;
-        let caller = Caller {
-            namespace: settings.namespace.clone(),
-            ttl: settings.ttl,
-            channel: wakeups.channel.clone(),
-            in_cluster,
-        };
-        let timeouts = Timeouts::new(settings, settings.ttl);
-        let context = Arc::new(Context { route: self.0.clone(), timeouts, caller, wakeups });
-        let topology = match hosts.first() {
-            Some(host) if !in_cluster => {
-                let sentinels =
-                    (*scheme == Scheme::RedisSentinel).then(|| Sentinels::new(context.clone()));
-                let node = Node::new(context.clone(), host.clone(), sentinels.clone());
-                node.master.link().await?;
-                if let Some(sentinels) = sentinels {
-                    tokio::spawn(sentinels.follow(Arc::downgrade(&node.master)));
-                }
-                Topology::Single(node)
-            }
-            _ => Topology::Cluster(Cluster::discover(context.clone()).await?),
-        };
-        Ok(Arc::new(RedisSession { context, topology, doubtful: Mutex::default() }))
-    }
-}
-
-enum Topology {
-    Single(Arc<Node>),
-    Cluster(Arc<Cluster>),
-}
-
-impl Topology {
-    fn node(&self, name: &str) -> Result<Arc<Node>> {
-        match self {
-            Self::Single(node) => Ok(node.clone()),
-            Self::Cluster(cluster) => cluster.node(name),
-        }
-    }
-
-    fn nodes(&self) -> Vec<Arc<Node>> {
-        match self {
-            Self::Single(node) => vec![node.clone()],
-            Self::Cluster(cluster) => cluster.nodes(),
-        }
-    }
-
-    fn doubt(&self) {
-        if let Self::Cluster(cluster) = self {
-            cluster.doubt();
-        }
+        let (config, wakeups) = (self.0.clone(), Wakeups::new(self.0.keys.new_channel()));
+        let masters = Masters::connect(config.clone(), wakeups.clone()).await?;
+        Ok(Arc::new(RedisSession { config, wakeups, masters, in_doubt: Mutex::default() }))
     }
 }
 
 struct RedisSession {
-    context: Arc<Context>,
-    topology: Topology,
+    config: Arc<Config>,
+    wakeups: Arc<Wakeups>,
+    masters: Masters,
     /// Entries that have left, but whose `join` may land yet; and until when to look for them.
-    /// One that lands even later expires, since nobody renews it.
-    doubtful: Mutex<Vec<(Entry, Instant)>>,
+    /// The script refuses a join that lands even later.
+    in_doubt: Mutex<Vec<(Entry, Instant)>>,
 }
 
+/// An entry of a roster, and its place if it has one.
+type Listed<'a> = &'a (Entry, Option<Place>);
+
 impl RedisSession {
-    fn namespace(&self) -> &str {
-        &self.context.route.target.settings.namespace
-    }
-
     async fn run(&self, op: Op) -> Result<Answer> {
-        let answer = async { self.topology.node(op.name())?.run(op).await };
-        answer.await.inspect_err(|_| self.topology.doubt())
+        let answer = async { self.masters.of(op.name())?.run(op).await };
+        answer.await.inspect_err(|_| self.masters.refresh_soon())
     }
 
-    async fn confirm(&self, link: &Link<Connection>, entry: &Entry) -> Result<()> {
-        if self.context.route.target.replicas == 0 {
-            return Ok(());
-        }
-        let key = queue::key(self.namespace(), entry.name());
-        link.call(self.context.timeouts.patience, link.confirm(&key)).await?
+    /// Runs an operation that must survive a failover, and says whether it found its entry.
+    async fn run_confirmed(&self, name: &str, op: Op) -> Result<bool> {
+        let (reply, link) = self.run(op).await?;
+        self.masters.of(name)?.master.confirm(&link, name).await?;
+        Ok(protocol::number(&reply)? == 1)
     }
 
     async fn standing(
@@ -122,97 +71,115 @@ impl RedisSession {
     ) -> Result<Standing> {
         let (sequence, look_again) = match found {
             Found::Gone => return Ok(Standing::Gone),
-            Found::Held { .. } => {
-                return self.confirm(&link, entry).await.map(|()| Standing::Granted);
-            }
+            Found::Held { sequence } => return self.granted(entry, sequence, &link).await,
             Found::Waiting { sequence, look_again } => (sequence, look_again),
         };
         // The script publishes as it hands the key on, so its message is as good as its reply.
-        // Only a check, though, has the replicas confirm the grant.
-        let proof = Some(sequence).filter(|_| self.context.route.target.replicas == 0);
+        // Only a check, though, has the replicas confirm the grant and minds the recovery wait.
+        let needs_check = self.config.replicas > 0 || !self.config.recovery_wait.is_zero();
         let told = listener.wait(entry.name(), look_again);
         Ok(Standing::Blocked(Box::pin(async move {
             tokio::select! {
                 biased;
-                granted = told => if granted.is_some() && granted == proof { Wake::Granted } else { Wake::Check },
-                () = link.severed() => Wake::Check,
-                () = sleep(POLL), if !link.subscribed => Wake::Check,
+                granted = told => if granted == Some(sequence) && !needs_check { Wake::Granted } else { Wake::Check },
+                () = link.endpoint().closed() => Wake::Check,
+                () = sleep(POLL), if link.deafness.is_some() => Wake::Check,
             }
         })))
     }
 
-    /// Extends the entries on one node, and says for each whether it exists.
-    async fn renew_on(
+    async fn granted(
         &self,
-        node: &Node,
-        entries: &[&(Entry, Option<Place>)],
-    ) -> Result<Vec<Result<bool>>> {
-        let patience = self.context.timeouts.patience;
-        // A node's first dial may take longer, and the other nodes' entries cannot wait for it.
-        let link = timeout(patience, node.master.link()).await;
+        entry: &Entry,
+        sequence: u64,
+        link: &Link<Connection>,
+    ) -> Result<Standing> {
+        if !entry.is_granted() {
+            link.allow_grant()?;
+            // Its requests then queue again, and get a token above all of the old master's.
+            if link.is_outdated(sequence) {
+                return Ok(Standing::Gone);
+            }
+        }
+        if self.config.replicas > 0 {
+            Box::pin(self.masters.of(entry.name())?.master.confirm(link, entry.name())).await?;
+        }
+        Ok(Standing::Granted)
+    }
+
+    /// Extends the entries on one node, and says for each whether it exists.
+    async fn renew_on(&self, node: &Node, entries: &[Listed<'_>]) -> Result<Vec<Result<bool>>> {
+        let (master, limit) = (&node.master, self.config.timeouts.renewal);
+        // A node's first connection may take longer, and the other nodes' entries cannot wait for it.
+        let link = timeout(limit * 2, master.link()).await;
         let link =
             link.map_err(|_| Error::new(ErrorKind::Unavailable, "a node does not answer"))??;
+        let were_granted: Vec<bool> = entries.iter().map(|(entry, _)| entry.is_granted()).collect();
+        let ops: Vec<Op> = entries.iter().map(|(entry, _)| Op::Renew(entry.clone())).collect();
+        let extend = async {
+            if ops.is_empty() { Ok(Vec::new()) } else { master.send(&link, limit, &ops).await }
+        };
+        let (clock, replies, is_master) = tokio::join!(biased; link.request(limit, link.read_clock()), extend, master.is_still_master(&link));
+        clock.and(is_master)?;
+
         let mut outcomes = Vec::with_capacity(entries.len());
-        for entries in entries.chunks(RENEWALS_PER_CALL) {
-            let granted: Vec<bool> = entries.iter().map(|(entry, _)| entry.is_granted()).collect();
-            let ops: Vec<Op> =
-                entries.iter().map(|(entry, _)| Op::on(entry, Verb::Renew, "")).collect();
-            let replies = node.master.send(&link, patience, &ops).await?;
-            outcomes.extend(entries.iter().zip(granted).zip(replies).map(
-                |(((entry, place), granted), reply)| {
-                    let found = Found::parse(&reply?)?;
-                    match found {
-                        // This makes up for a message that was lost.
-                        Found::Held { .. } if !granted => {
-                            self.context.wakeups.tell(entry.id(), None)
-                        }
-                        Found::Waiting { look_again, .. } => {
-                            self.context.wakeups.reset_alarm(entry.name(), look_again)
-                        }
-                        _ => {}
-                    }
-                    Ok(place.is_none_or(|place| exists(found, place, granted)))
-                },
-            ));
+        for ((listed, was_granted), reply) in entries.iter().zip(were_granted).zip(replies?) {
+            let found = reply.and_then(|reply| Found::parse(&reply));
+            outcomes.push(found.map(|found| self.note_renewal(listed, was_granted, found)));
         }
-        match entries.first() {
-            None => link.request(patience, query(link.redis(), &["PING"])).await?,
+        if let Some((entry, _)) = entries.first()
+            && let Err(error) = master.confirm(&link, entry.name()).await
+        {
             // A holder counts on the replicas, but one that is gone is gone.
-            Some((entry, _)) => {
-                if let Err(error) = self.confirm(&link, entry).await {
-                    let kept = outcomes.iter_mut().filter(|outcome| matches!(outcome, Ok(true)));
-                    kept.for_each(|outcome| *outcome = Err(error.clone()));
-                }
+            for outcome in outcomes.iter_mut().filter(|outcome| matches!(outcome, Ok(true))) {
+                *outcome = Err(error.clone());
             }
         }
         Ok(outcomes)
     }
 
-    async fn sweep(&self) {
-        let entries = {
-            let mut doubtful = self.doubtful.lock();
-            doubtful.retain(|(_, until)| Instant::now() < *until);
-            doubtful.shrink_to_fit();
-            doubtful.clone()
-        };
-        let leaves =
-            join_all(entries.iter().map(|(entry, _)| self.run(Op::on(entry, Verb::Leave, ""))));
-        let _ = timeout(self.context.timeouts.patience / 4, leaves).await;
+    /// Passes what a renewal found on to a waiter, and says whether the entry exists.
+    fn note_renewal(&self, (entry, place): Listed<'_>, was_granted: bool, found: Found) -> bool {
+        match found {
+            // This makes up for a message that was lost.
+            Found::Held { .. } if !was_granted => self.wakeups.tell(entry.id(), None),
+            Found::Waiting { look_again, .. } => self.wakeups.reset_alarm(entry.name(), look_again),
+            _ => {}
+        }
+        place.is_none_or(|place| exists(found, place, was_granted))
+    }
+
+    /// Removes, in the background, the entries that a late `join` may have made.
+    fn remove_late_joins(&self) {
+        let mut in_doubt = self.in_doubt.lock();
+        in_doubt.retain(|(_, until)| Instant::now() < *until);
+        in_doubt.shrink_to_fit();
+        if in_doubt.is_empty() {
+            return;
+        }
+        let leaves = in_doubt.iter().filter_map(|(entry, _)| {
+            let (node, op) = (self.masters.of(entry.name()).ok()?, Op::Leave(entry.clone()));
+            Some(async move { node.run(op).await })
+        });
+        let leaves = timeout(self.config.timeouts.renewal, join_all(leaves));
+        spawn(async { drop(leaves.await) });
     }
 
     async fn names_on(&self, node: &Node, prefix: &str) -> Result<Vec<String>> {
-        let link = node.master.link().await?;
-        // Neither a namespace nor an escaped name has a character that means something here.
-        let pattern = format!("*{}*", queue::key(self.namespace(), prefix));
+        let (link, keys) = (node.master.link().await?, &self.config.keys);
+        let pattern = keys.pattern(prefix);
         // For each name, whether its lock was seen, and not only its queue.
         let (mut cursor, mut names) = ("0".to_owned(), HashMap::<String, bool>::new());
         loop {
             let scan = ["SCAN", &cursor, "MATCH", &pattern, "COUNT", "5000"];
-            let (next, keys): (String, Vec<Vec<u8>>) =
-                link.request(self.context.timeouts.request, query(link.redis(), &scan)).await?;
-            for key in keys.iter().filter_map(|key| str::from_utf8(key).ok()) {
-                let Some(name) = queue::name_in(self.namespace(), key) else { continue };
-                *names.entry(name.to_owned()).or_default() |= !key.starts_with('{');
+            let (next, found): (String, Vec<Vec<u8>>) =
+                link.request(self.config.timeouts.request, query(link.redis(), &scan)).await?;
+            for key in found.iter().filter_map(|key| str::from_utf8(key).ok()) {
+                if let Some(name) = keys.name_of_lock(key) {
+                    names.insert(name.to_owned(), true);
+                } else if let Some(name) = keys.name_of_queue(key) {
+                    names.entry(name.to_owned()).or_insert(false);
+                }
             }
             if next == "0" {
                 break;
@@ -225,25 +192,6 @@ impl RedisSession {
         });
         Ok(join_all(in_use).await.into_iter().flatten().collect())
     }
-
-    async fn warnings_of(&self, node: &Node) -> Result<Vec<String>> {
-        let link = node.master.link().await?;
-        let mut warnings = Vec::new();
-        if !link.subscribed {
-            let namespace = self.namespace();
-            warnings.push(format!(
-                "this user may not use channels, so waiters poll; grant it &{namespace}:*"
-            ));
-        }
-        let info = query::<String>(link.redis(), &["INFO", "memory"]).await.unwrap_or_default();
-        let policy = info.lines().find_map(|line| line.strip_prefix("maxmemory_policy:"));
-        if let Some(policy) = policy.filter(|policy| *policy != "noeviction") {
-            warnings.push(format!(
-                "maxmemory-policy is {policy:?}, so Redis may evict a held lock; use noeviction"
-            ));
-        }
-        Ok(warnings)
-    }
 }
 
 /// After a failover, a replica may still have as a waiter what its master had granted.
@@ -251,102 +199,144 @@ fn exists(found: Found, place: Place, granted: bool) -> bool {
     found.sequence() == Some(place.sequence) && (!granted || matches!(found, Found::Held { .. }))
 }
 
+/// Tells a node from the others, for as long as it is in use.
+fn node_id(node: &Arc<Node>) -> u64 {
+    Arc::as_ptr(node).addr() as u64
+}
+
 #[async_trait]
 impl Session for RedisSession {
     fn ttl(&self) -> Duration {
-        self.context.timeouts.ttl
+        self.config.timeouts.ttl
     }
 
     async fn warnings(&self) -> Vec<String> {
-        let (nodes, patience) = (self.topology.nodes(), self.context.timeouts.patience);
-        let asked = nodes.iter().map(|node| timeout(patience, self.warnings_of(node)));
-        let mut warnings: Vec<_> =
-            join_all(asked).await.into_iter().flatten().flatten().flatten().collect();
-        warnings.sort();
-        warnings.dedup();
-        warnings
+        warnings::find(&self.config, &self.masters.all()).await
+    }
+
+    async fn missing_rights(&self) -> Result<Vec<String>> {
+        rights::missing(&self.config, &*self.masters.of(rights::NAME)?.master.link().await?).await
+    }
+
+    fn partition(&self, name: &str) -> u64 {
+        self.masters.of(name).map_or(0, |node| node_id(&node))
     }
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        let listener = self.context.wakeups.listen(entry.id());
-        let (reply, link) = self.run(Op::on(entry, Verb::Join, record)).await?;
+        let listener = self.wakeups.listen(entry.id());
+        let (reply, link) = self.run(Op::Join(entry.clone(), record.to_owned())).await?;
         let found = Found::parse(&reply)?;
         let place = Place::new(found.sequence().ok_or_else(malformed)?);
         Ok((place, self.standing(entry, found, listener, link).await?))
     }
 
     async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
-        let listener = self.context.wakeups.listen(entry.id());
-        let (reply, link) = self.run(Op::on(entry, Verb::Renew, "")).await?;
-        let found = Some(Found::parse(&reply)?).filter(|found| exists(*found, place, false));
+        let listener = self.wakeups.listen(entry.id());
+        let (reply, link) = self.run(Op::Renew(entry.clone())).await?;
+        let found =
+            Some(Found::parse(&reply)?).filter(|found| exists(*found, place, entry.is_granted()));
         self.standing(entry, found.unwrap_or(Found::Gone), listener, link).await
     }
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
         let granted = entry.is_granted();
-        let found = Found::parse(&self.run(Op::on(entry, Verb::Amend, record)).await?.0)?;
+        let found = Found::parse(&self.run(Op::Amend(entry.clone(), record.to_owned())).await?.0)?;
         if !granted && matches!(found, Found::Held { .. }) {
-            self.context.wakeups.tell(entry.id(), None);
+            self.wakeups.tell(entry.id(), None);
         }
         Ok(exists(found, place, granted))
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
-        let (reply, _) = self.run(Op::on(entry, Verb::Leave, "")).await?;
+        let (reply, _) = self.run(Op::Leave(entry.clone())).await?;
         if entry.in_doubt() {
-            self.doubtful.lock().push((entry.clone(), Instant::now() + self.ttl() * 2));
+            self.in_doubt.lock().push((entry.clone(), Instant::now() + self.ttl() * 5 / 4));
         }
-        queue::removed(&reply)
+        Ok(protocol::number(&reply)? == 1)
     }
 
     async fn renew(&self, roster: &Roster) -> Result<Renewal> {
         let mut renewal = Renewal::new(roster.taken_at());
-        let mut shares: Vec<_> =
-            self.topology.nodes().into_iter().map(|node| (node, Vec::new())).collect();
+        let mut shares: HashMap<u64, (Arc<Node>, Vec<Listed<'_>>)> = self
+            .masters
+            .all()
+            .into_iter()
+            .map(|node| (node_id(&node), (node, Vec::new())))
+            .collect();
         for listed @ (entry, _) in roster.entries() {
-            let node = self.topology.node(entry.name()).ok();
-            match shares
-                .iter_mut()
-                .find(|(known, _)| node.as_ref().is_some_and(|node| Arc::ptr_eq(node, known)))
-            {
+            match shares.get_mut(&self.partition(entry.name())) {
                 Some((_, entries)) => entries.push(listed),
                 None => renewal.unconfirmed.push(entry.id()),
             }
         }
+        // The entries of one name then share a call, in which its queue is looked at once.
+        for (_, entries) in shares.values_mut() {
+            entries.sort_unstable_by_key(|(entry, _)| entry.name());
+        }
         let results =
-            join_all(shares.iter().map(|(node, entries)| self.renew_on(node, entries))).await;
-        for ((_, entries), result) in shares.iter().zip(&results) {
+            join_all(shares.values().map(|(node, entries)| self.renew_on(node, entries))).await;
+        for ((_, entries), result) in shares.values().zip(&results) {
             for (index, (entry, _)) in entries.iter().enumerate() {
                 match result.as_ref().ok().and_then(|outcomes| outcomes.get(index)) {
                     Some(Ok(true)) => {}
                     Some(Ok(false)) => renewal.gone.push(entry.id()),
-                    _ => renewal.unconfirmed.push(entry.id()),
+                    unconfirmed => {
+                        let failure = unconfirmed
+                            .map_or(result.as_ref().err(), |outcome| outcome.as_ref().err());
+                        renewal.failure = renewal.failure.or_else(|| failure.cloned());
+                        renewal.unconfirmed.push(entry.id());
+                    }
                 }
             }
         }
         if !renewal.unconfirmed.is_empty() || results.iter().any(Result::is_err) {
-            self.topology.doubt();
+            self.masters.refresh_soon();
         }
         // One node that answers keeps the session, and with it the entries on that node.
         results.into_iter().reduce(Result::or).transpose()?;
-        self.sweep().await;
+        self.remove_late_joins();
         Ok(renewal)
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        queue::stored(self.run(Op::Read { name: name.to_owned() }).await?.0)
+        protocol::stored(self.run(Op::Read(name.to_owned())).await?.0)
+    }
+
+    async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
+        let (id, changed) = self.wakeups.watch(name)?;
+        let (reply, link) = self.run(Op::Watch(name.to_owned(), id)).await?;
+        let look_again = Duration::from_millis(protocol::number(&reply)?);
+        let look_again = if link.deafness.is_none() { look_again } else { look_again.min(POLL) };
+        Ok(Box::pin(async move {
+            tokio::select! {
+                () = changed => {}
+                () = sleep(look_again) => {}
+                () = link.endpoint().closed() => {}
+            }
+        }))
+    }
+
+    fn can_keep(&self) -> bool {
+        true
+    }
+
+    async fn keep(&self, entry: &Entry, _: Place, record: &str) -> Result<bool> {
+        self.run_confirmed(entry.name(), Op::Keep(entry.clone(), record.to_owned())).await
+    }
+
+    async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
+        self.run_confirmed(name, Op::Extend(name.to_owned(), stored.clone(), duration)).await
     }
 
     async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
-        queue::removed(
-            &self.run(Op::Evict { name: name.to_owned(), stored: stored.clone() }).await?.0,
-        )
+        let (reply, _) = self.run(Op::Evict(name.to_owned(), stored.clone())).await?;
+        Ok(protocol::number(&reply)? == 1)
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {
-        let nodes = self.topology.nodes();
+        let nodes = self.masters.all();
         let names = try_join_all(nodes.iter().map(|node| self.names_on(node, prefix))).await;
-        Ok(names.inspect_err(|_| self.topology.doubt())?.concat())
+        Ok(names.inspect_err(|_| self.masters.refresh_soon())?.concat())
     }
 
     async fn close(&self) -> Result<()> {

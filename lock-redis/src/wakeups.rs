@@ -2,19 +2,25 @@
 //! publishes nothing, which is an expiry or another library's release.
 
 use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     str,
     sync::Arc,
     time::Duration,
 };
 
-use lock_core::driver::{EntryId, support::shrink};
+use foldhash::HashMap;
+use futures_util::FutureExt;
+use lock_core::{
+    Result,
+    driver::{EntryId, util::shrink},
+};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
     time::{Instant, sleep_until},
 };
+
+use crate::error::malformed;
 
 /// How often a name is polled while nothing can be pushed.
 pub(crate) const POLL: Duration = Duration::from_millis(200);
@@ -26,6 +32,32 @@ pub(crate) struct Wakeups {
     listeners: Mutex<HashMap<EntryId, oneshot::Sender<Option<u64>>>>,
     /// One per name, since one look moves the whole queue.
     alarms: Mutex<HashMap<String, Arc<Alarm>>>,
+    /// Those who watch a name, by an id made from it.
+    watchers: Mutex<HashMap<EntryId, Watchers>>,
+}
+
+#[derive(Default)]
+struct Watchers {
+    count: usize,
+    changed: Arc<Notify>,
+}
+
+struct Watcher {
+    wakeups: Arc<Wakeups>,
+    id: EntryId,
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        let mut all = self.wakeups.watchers.lock();
+        if let Some(watchers) = all.get_mut(&self.id) {
+            watchers.count -= 1;
+            if watchers.count == 0 {
+                all.remove(&self.id);
+                shrink(&mut all);
+            }
+        }
+    }
 }
 
 struct Alarm {
@@ -62,10 +94,24 @@ impl Alarm {
 }
 
 impl Wakeups {
-    pub(crate) fn new(namespace: &str) -> Arc<Self> {
-        let channel =
-            format!("{namespace}:{:016x}", RandomState::new().hash_one(std::process::id()));
-        Arc::new(Self { channel, listeners: Mutex::default(), alarms: Mutex::default() })
+    pub(crate) fn new(channel: String) -> Arc<Self> {
+        let (listeners, alarms, watchers) = Default::default();
+        Arc::new(Self { channel, listeners, alarms, watchers })
+    }
+
+    /// Returns the id under which the script is to tell of changes to `name`, and what hears it.
+    /// The id is always the same, so a session signs up at most once for a name.
+    pub(crate) fn watch(
+        self: &Arc<Self>,
+        name: &str,
+    ) -> Result<(EntryId, impl Future<Output = ()> + use<>)> {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(name);
+        let id = EntryId::parse(&format!("{hash:016x}")).ok_or_else(malformed)?;
+        let mut all = self.watchers.lock();
+        let watchers = all.entry(id).or_default();
+        watchers.count += 1;
+        let watcher = Watcher { wakeups: self.clone(), id };
+        Ok((id, watchers.changed.clone().notified_owned().map(move |()| drop(watcher))))
     }
 
     /// Call it before the request: the message can overtake the reply.
@@ -79,6 +125,9 @@ impl Wakeups {
     pub(crate) fn receive(&self, message: &[u8]) {
         let mut words = str::from_utf8(message).unwrap_or_default().split(' ');
         if let Some(id) = words.next().and_then(EntryId::parse) {
+            if let Some(watchers) = self.watchers.lock().get(&id) {
+                watchers.changed.notify_waiters();
+            }
             self.tell(id, words.next().and_then(|sequence| sequence.parse().ok()));
         }
     }

@@ -12,8 +12,8 @@ use lock_testkit::{
 };
 use tokio::time::sleep;
 
-/// The rights that docs/redis.md lists.
-const RIGHTS: &str = "~locks:* ~{locks:* +evalsha +eval +subscribe +publish +ping +scan +time +exists +get +set +del \
+/// The rights that docs/redis.md lists, but for `+info`.
+const RIGHTS: &str = "~locks:* ~{locks:* +evalsha +eval +subscribe +publish +scan +time +exists +get +set +del \
                       +pexpire +pttl +hget +hset +hdel +zadd +zrem +zcount +zrange +zrangebyscore +zscore";
 
 fn kit(setup: Setup) -> Kit {
@@ -41,7 +41,8 @@ fn layout_version_1_is_pinned() {
         let (value, sequence) = (cli(kit, "GET locks:a%2Fb"), i64::from(guard.token()) >> 8);
         assert!(
             value.starts_with("lock-any/1 ")
-                && value.ends_with(&format!(":{}\nnote", std::process::id()))
+                && value.contains(&format!(":{} since=", std::process::id()))
+                && value.ends_with("\nnote")
         );
         assert!(value[27..].starts_with(&format!(" {sequence} lock-any/1 0 0 ")), "{value}");
         assert_eq!(cli(kit, "GET {locks:a%2Fb}:counter"), sequence.to_string());
@@ -227,14 +228,15 @@ fn wrong_password_is_denied_at_once_and_never_shown() {
 
 #[test]
 fn server_that_quotes_an_unknown_command_does_not_leak_the_password() {
-    kit(Setup::new(Backend::Redis).config("rename-command HELLO \"\"")).run(async |kit| {
-        let error = kit
-            .connect(format!("redis://:s3cret@{}", kit.servers().addresses()[0]))
-            .await
-            .unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
-        assert!(!format!("{error} {error:?}").contains("s3cret"));
-    });
+    kit(Setup::new(Backend::Redis).config("rename-command HELLO \"\"\nrename-command AUTH \"\""))
+        .run(async |kit| {
+            let error = kit
+                .connect(format!("redis://:s3cret@{}", kit.servers().addresses()[0]))
+                .await
+                .unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+            assert!(!format!("{error} {error:?}").contains("s3cret"));
+        });
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! Sentinel and Cluster, while the master or a slot moves.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Request};
 use lock_redis::RedisLock;
 use lock_testkit::{
     Backend, Kit, Proxy, Servers, Setup, Site, eventually, granted, is_renewed, queued, soon,
+    started,
 };
 
 const TTL: Duration = Duration::from_secs(10);
@@ -179,5 +180,52 @@ fn lock_all_spans_slots_and_a_frozen_master_costs_only_its_own_locks() {
         join_all(safe.iter().map(|guard| is_renewed(guard, Duration::from_secs(3)))).await;
         drop(guards);
         is_renewed(&granted(waiter).await, Duration::from_secs(3)).await;
+    });
+}
+
+#[test]
+fn requests_for_a_frozen_master_hold_up_none_for_the_others() {
+    kit(Setup::new(Backend::RedisCluster)).run(async |kit| {
+        // With these, a request to the frozen master stays unanswered to the end of the test.
+        let (servers, client) = (kit.servers(), kit.client("ttl=10m&request_timeout=1m").await);
+        let names: Vec<String> = (0..3000).map(|n| n.to_string()).collect();
+        let guards = try_join_all(names.iter().map(|name| client.lock(name))).await.unwrap();
+        let keys = servers.cli(0, &["KEYS", &format!("{}:*", kit.namespace())]);
+        let frozen: HashSet<_> = keys.lines().filter_map(|key| key.rsplit(':').next()).collect();
+        let (stuck, mut free): (Vec<_>, Vec<_>) =
+            guards.into_iter().partition(|guard| frozen.contains(guard.name()));
+
+        servers.freeze(0);
+        // Releases and new requests, far more of each than a client sends at once.
+        let requests: Vec<_> = stuck.iter().map(|guard| Request::new(guard.name())).collect();
+        drop(stuck);
+        let _waiting: Vec<_> =
+            requests.into_iter().map(|request| started(&client, request)).collect();
+        for guard in free.drain(..20) {
+            let name = guard.name().to_owned();
+            soon(guard.release()).await.unwrap();
+            drop(soon(client.lock(&name)).await.unwrap());
+        }
+    });
+}
+
+#[test]
+fn holder_and_waiter_survive_the_death_of_a_clusters_master() {
+    kit(Setup::new(Backend::RedisCluster).replicas(1)).run(async |kit| {
+        let (servers, key) = (kit.servers(), format!("{}:a", kit.namespace()));
+        let master = (0..3)
+            .find(|member| !servers.cli(*member, &["EXISTS", &key]).contains("MOVED"))
+            .unwrap();
+        let (one, other) = (kit.client("ttl=20s").await, kit.client("ttl=20s").await);
+        let (holder, waiter) =
+            (one.lock("a").await.unwrap(), queued(&other, Request::new("a")).await);
+        let has_all = async || servers.cli(master + 3, &["KEYS", "*:entries"]).contains(&key);
+        eventually("the replica has the waiter", has_all).await;
+        servers.kill(master);
+        is_renewed(&holder, Duration::from_secs(20)).await;
+        assert!(!waiter.is_finished());
+        let token = holder.token();
+        holder.release().await.unwrap();
+        assert!(granted(waiter).await.token() > token);
     });
 }

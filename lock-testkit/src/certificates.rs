@@ -10,10 +10,15 @@ pub struct Certificates(TempDir);
 impl Certificates {
     /// Writes `ca.crt`, and `.crt`, `.key` and `.pem` (both in one) for `server` and `client`.
     pub fn generate() -> Self {
+        Self::generate_for("127.0.0.1")
+    }
+
+    /// As [`Self::generate`], for another name.
+    pub fn generate_for(host: &str) -> Self {
         let certificates = Self(TempDir::new().unwrap());
         let write = |name: &str, pem: &str| fs::write(certificates.file(name), pem).unwrap();
         let params = |name: &str| {
-            let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+            let mut params = CertificateParams::new([host.to_owned()]).unwrap();
             params.distinguished_name.push(DnType::CommonName, name);
             (params, KeyPair::generate().unwrap())
         };

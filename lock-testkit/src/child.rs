@@ -1,14 +1,16 @@
 //! A client in a process of its own, to be stopped, killed or raced. It is the test program itself,
 //! told what to do line by line, and it ends when its input does.
 
-use std::{env, fs, io, process::Command};
+use std::{env, fs, io, process::Command, time::Duration};
 
-use lock_core::{DistributedLock, DistributedLockExt, Guard, LockAdmin, Result};
+use lock_core::{DistributedLock, DistributedLockExt, Guard, LockAdmin, Request, Result};
 use tokio::runtime::Runtime;
 
 use crate::{Kit, Process};
 
 const URL: &str = "LOCK_TEST_CHILD_URL";
+/// How long the order `keep` keeps a name.
+pub(crate) const KEEP: Duration = Duration::from_secs(5);
 
 impl Kit {
     /// `wrapper` is a command that runs the child, or empty.
@@ -19,6 +21,16 @@ impl Kit {
         command.args(words).args(["--exact", &self.child_test, "--ignored", "--nocapture"]);
         let child = Process::converse(command.env(URL, self.url(settings)));
         child.expect("connected");
+        child
+    }
+
+    /// A child whose wall clock is off by `offset`, such as `+1h`.
+    pub(crate) fn child_with_clock(&self, settings: &str, offset: &str) -> Process {
+        let child = self.child(settings, &["faketime", "-m", "--exclude-monotonic", "-f", offset]);
+        // Killed, faketime would leave these behind, and fail when a later one gets its process id.
+        for file in ["sem.faketime_sem", "faketime_shm"] {
+            let _ = fs::remove_file(format!("/dev/shm/{file}_{}", child.id()));
+        }
         child
     }
 }
@@ -41,6 +53,7 @@ pub fn serve<L: LockAdmin, F: Future<Output = Result<L>>>(connect: impl FnOnce(S
 async fn obey(client: &dyn DistributedLock, guards: &mut Vec<Guard>, line: &str) -> Result<()> {
     let guard = match line.split_once(' ').unwrap_or((line, "")) {
         ("lock", name) => client.lock(name).await?,
+        ("keep", name) => client.acquire(Request::new(name).with_keep_for(KEEP)).await?,
         ("share", name) => client.lock_shared(name).await?,
         ("permit", name) => client.permit(name, 2).await?,
         ("report", _) => {

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     env,
+    fmt::Debug,
     sync::{Arc, LazyLock, Weak},
     time::Duration,
 };
@@ -12,25 +13,55 @@ use lock_core::{LockAdmin, Result};
 use parking_lot::Mutex;
 use tokio::{runtime::Runtime, time::timeout};
 
-use crate::{Backend, Proxy, Servers};
+use crate::{
+    Backend, Proxy, Servers,
+    wait::{DEADLINE, DEFAULT_DEADLINE},
+};
 
 /// A client of the driver under test.
 pub type Client = Arc<dyn LockAdmin>;
+
+/// One throw-away server of a backend that [`Servers`] does not know. It serves when it is handed
+/// to the testkit, and stops when it is dropped.
+pub trait Server: Debug + Send + Sync + 'static {
+    /// The lock URL, with one `host:port`, such as `my://127.0.0.1:4000`. The tests add settings,
+    /// and put a [`Proxy`]'s address in place of the host.
+    fn url(&self) -> String;
+
+    /// Ends the server as a crash would, and returns once it is gone.
+    fn kill(&self);
+
+    /// Starts it again at the same address, with or without its data. It need not serve yet when
+    /// this returns.
+    fn launch(&self);
+
+    /// Whether the driver is the one for a [`Store`](lock_core::store::Store). Its waiters may poll
+    /// five times a second, over a few connections.
+    fn is_store(&self) -> bool {
+        false
+    }
+}
 
 /// Where a test locks: a URL, and the servers behind it if they are ours.
 #[derive(Clone, Debug)]
 pub struct Site {
     url: String,
     servers: Option<Arc<Servers>>,
+    outside: Option<Arc<dyn Server>>,
 }
 
 impl Site {
     /// Something that already runs.
     pub fn at(url: &str) -> Self {
-        Self { url: url.trim().to_owned(), servers: None }
+        Self { url: url.trim().to_owned(), servers: None, outside: None }
     }
 
-    /// What `LOCK_TEST_ZK_URL`, `LOCK_TEST_REDIS_URL` or `LOCK_TEST_ETCD_URL` names; or else
+    /// A server of an outside backend, which runs for as long as the site is kept.
+    pub fn on(server: impl Server) -> Self {
+        Self { url: server.url(), servers: None, outside: Some(Arc::new(server)) }
+    }
+
+    /// What `LOCK_TEST_<SCHEME>_URL` names, such as `LOCK_TEST_ZK_URL`; or else
     /// servers that the tests which run at the same time share.
     pub fn shared(backend: Backend) -> Self {
         static RUNNING: LazyLock<Mutex<HashMap<Backend, Weak<Servers>>>> =
@@ -42,7 +73,7 @@ impl Site {
         let servers = running.get(&backend).and_then(Weak::upgrade);
         let servers = servers.unwrap_or_else(|| Arc::new(Servers::start(backend)));
         running.insert(backend, Arc::downgrade(&servers));
-        Self { url: servers.url(), servers: Some(servers) }
+        Self { url: servers.url(), servers: Some(servers), outside: None }
     }
 
     /// The URL, with `settings` such as `ttl=2s` added.
@@ -52,6 +83,11 @@ impl Site {
 
     /// A proxy in front of each host, and the site as it is reached through them.
     pub fn proxied(&self) -> (Self, Vec<Proxy>) {
+        if let Some(servers) = self.servers.as_ref().filter(|servers| servers.backend().is_store())
+        {
+            let (url, proxies) = servers.proxied();
+            return (Self { url, ..self.clone() }, proxies);
+        }
         let (_, rest) = self.url.split_once("://").expect("the URL has no scheme");
         let authority = &rest[..rest.find(['/', '?']).unwrap_or(rest.len())];
         let hosts = authority.rsplit('@').next().unwrap_or_default();
@@ -68,7 +104,7 @@ impl Site {
 
 impl From<Servers> for Site {
     fn from(servers: Servers) -> Self {
-        Self { url: servers.url(), servers: Some(Arc::new(servers)) }
+        Self { url: servers.url(), servers: Some(Arc::new(servers)), outside: None }
     }
 }
 
@@ -80,6 +116,7 @@ pub struct Kit {
     site: Site,
     namespace: String,
     connect: Arc<Connect>,
+    deadline: Duration,
     pub(crate) child_test: String,
 }
 
@@ -95,7 +132,16 @@ impl Kit {
             Box::pin(async { Ok(Arc::new(connecting.await?) as Client) })
         };
         let namespace = format!("test-{:08x}", fastrand::u32(..));
-        Self { site, namespace, connect: Arc::new(connect), child_test: String::new() }
+        let (connect, deadline) = (Arc::new(connect), DEFAULT_DEADLINE);
+        Self { site, namespace, connect, deadline, child_test: String::new() }
+    }
+
+    /// How long the test waits for something to happen before it fails, in place of 40 s. Tasks
+    /// that it spawns keep the 40 s.
+    #[must_use]
+    pub fn with_deadline(mut self, deadline: Duration) -> Self {
+        self.deadline = deadline;
+        self
     }
 
     #[doc(hidden)]
@@ -109,7 +155,8 @@ impl Kit {
     /// Runs `test` on a runtime of its own. The test's own thread may block; its tasks go on.
     pub fn run(self, test: impl AsyncFnOnce(&Self)) {
         Runtime::new().unwrap().block_on(async {
-            timeout(Duration::from_secs(300), test(&self)).await.expect("the test hangs");
+            let test = DEADLINE.scope(self.deadline, test(&self));
+            timeout(Duration::from_secs(300), test).await.expect("the test hangs");
         });
     }
 
@@ -143,5 +190,52 @@ impl Kit {
         let (site, proxies) = self.site.proxied();
         let [proxy] = <[Proxy; 1]>::try_from(proxies).expect("this test needs a URL with one host");
         (Self { site, ..self.clone() }, proxy)
+    }
+
+    /// The same kit with a proxy in front of every server, also those that the URL does not name.
+    pub(crate) fn behind_proxies(&self) -> (Self, Vec<Proxy>) {
+        let (site, proxies) = match &self.site.servers {
+            Some(servers) => {
+                let (url, proxies) = servers.proxied();
+                (Site { url, ..self.site.clone() }, proxies)
+            }
+            None => self.site.proxied(),
+        };
+        (Self { site, ..self.clone() }, proxies)
+    }
+
+    /// Kills the site's only server.
+    pub(crate) fn kill_server(&self) {
+        match &self.site.outside {
+            Some(server) => server.kill(),
+            None => self.servers().kill(0),
+        }
+    }
+
+    /// Starts the server that was killed.
+    pub(crate) fn launch_server(&self) {
+        match &self.site.outside {
+            Some(server) => server.launch(),
+            None => self.servers().launch(0),
+        }
+    }
+
+    /// See [`Server::is_store`].
+    pub(crate) fn is_store(&self) -> bool {
+        let is_ours = ["postgres", "mysql", "mariadb", "sqlite", "k8s"]
+            .iter()
+            .any(|s| self.site.url.starts_with(s));
+        is_ours || self.site.outside.as_ref().is_some_and(|server| server.is_store())
+    }
+
+    /// How long after its TTL a dead client may still hold, with some time for the test itself.
+    pub(crate) fn expiry_granularity(&self) -> Duration {
+        // etcd looks for expired leases twice a second. Kubernetes stamps and tells whole seconds.
+        Duration::from_secs(if self.site.url.starts_with("k8s") { 3 } else { 1 })
+    }
+
+    /// How many commands Redis has run, those of scripts included. Zero on any other server.
+    pub(crate) fn redis_commands(&self) -> u64 {
+        self.site.servers.as_deref().map_or(0, Servers::redis_commands)
     }
 }

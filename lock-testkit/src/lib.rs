@@ -1,8 +1,16 @@
 //! What lock-any tests its drivers with, for anyone who writes another.
 //!
-//! - [`conformance!`] and [`faults!`] expand to the test suites.
+//! - [`conformance!`], [`faults!`] and [`heavy_use!`] expand to the test suites.
 //! - [`Servers`] starts throw-away servers from the installed programs.
+//! - [`Server`] is how the suites get one of any other backend.
 //! - [`Proxy`] cuts, freezes and delays a link.
+//!
+//! ```
+//! use lock_testkit::{Backend, Setup};
+//!
+//! let redis = Setup::new(Backend::Redis).start(); // on a free port, until it is dropped
+//! assert_eq!(redis.cli(0, &["PING"]).trim(), "PONG");
+//! ```
 //!
 //! This is test code: whatever goes wrong is a panic that says why.
 
@@ -12,14 +20,18 @@ mod child;
 pub mod conformance;
 #[doc(hidden)]
 pub mod faults;
+#[doc(hidden)]
+pub mod heavy_use;
 mod kit;
 mod port;
 mod process;
 mod proxy;
 mod servers;
+#[doc(hidden)]
+pub mod services;
 mod wait;
 
-pub use kit::{Client, Kit, Site};
+pub use kit::{Client, Kit, Server, Site};
 pub use proxy::Proxy;
 pub use servers::{Backend, Servers, Setup};
 pub use wait::{eventually, granted, is_renewed, queued, shows, soon, started};
@@ -57,6 +69,7 @@ macro_rules! conformance {
             clients_of_both_fairnesses_exclude_each_other_with_rising_tokens
             four_thousand_tasks_share_one_client
             tokens_rise_from_one_client_to_the_next
+            release_has_freed_the_name_when_it_returns
             holder_and_waiter_outlive_several_ttls
             holder_that_blocks_in_place_keeps_its_lock
             distinct_names_never_interfere
@@ -107,11 +120,56 @@ macro_rules! conformance {
 }
 
 /// Expands to the tests of one server under faults. With `cluster`, also to those of three members.
+///
+/// A backend that is no [`Backend`] gives an expression that starts a [`Server`], once per test. Its
+/// `connect` must take the settings `namespace`, `ttl` and `request_timeout`, and its server must
+/// grant a TTL of 2 s. Only this suite takes the server away, so only it can tell whether a driver's
+/// renewals prove anything. It needs a module of its own, and the program `faketime`.
+///
+/// ```no_run
+/// # use lock_core::MemoryLock as MyLock;
+/// # #[derive(Debug)]
+/// # struct MyServer;
+/// # impl MyServer { fn start() -> Self { Self } }
+/// impl lock_testkit::Server for MyServer {
+///     fn url(&self) -> String {
+///         "my://127.0.0.1:4000".to_owned()
+///     }
+///     fn kill(&self) { /* ends its process */ }
+///     fn launch(&self) { /* starts it again */ }
+/// }
+///
+/// lock_testkit::faults!(MyLock, server: MyServer::start());
+/// # fn main() {}
+/// ```
 #[macro_export]
 macro_rules! faults {
+    ($lock:ty, server: $server:expr) => {
+        $crate::faults_on!($lock, $crate::Site::on($server), $crate::Site::on($server));
+    };
     ($lock:ty, $backend:expr) => {
-        $crate::tests!($lock, $crate::Site::shared($backend), faults::link:
+        $crate::faults_on!(
+            $lock,
+            $crate::Site::shared($backend),
+            $crate::Servers::start($backend).into()
+        );
+    };
+    ($lock:ty, $backend:expr, cluster) => {
+        $crate::faults!($lock, $backend);
+        $crate::tests!($lock, $crate::Setup::new($backend).members(3).start().into(), faults::cluster:
+            cluster_survives_any_one_member_and_waits_for_a_quorum
+        );
+    };
+}
+
+/// Tests may share `$site`. They may kill the server of `$own_site`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! faults_on {
+    ($lock:ty, $site:expr, $own_site:expr) => {
+        $crate::tests!($lock, $site, faults::link:
             black_holed_holder_loses_before_the_next_grant
+            guard_does_not_outlive_a_ttl_without_an_answer
             waiter_whose_session_expired_is_never_granted
             short_outage_costs_neither_lock_nor_place
             join_whose_reply_is_lost_makes_one_entry
@@ -122,22 +180,101 @@ macro_rules! faults {
             absent_or_silent_server_fails_connect
             idle_waiters_cost_only_renewals
         );
-        $crate::tests!($lock, $crate::Site::shared($backend), faults::crash:
+        $crate::tests!($lock, $site, faults::crash:
             stopped_holder_knows_at_once_when_continued
             clients_that_die_together_cost_one_ttl
             dead_reader_and_permit_holder_harm_nobody
             wall_clock_has_no_effect
         );
-        $crate::tests!($lock, $crate::Servers::start($backend).into(), faults::crash:
+        $crate::tests!($lock, $own_site, faults::crash:
             client_outlives_a_server_restart
         );
         $crate::child!($lock);
     };
-    ($lock:ty, $backend:expr, cluster) => {
-        $crate::faults!($lock, $backend);
-        $crate::tests!($lock, $crate::Setup::new($backend).members(3).start().into(), faults::cluster:
-            cluster_survives_any_one_member_and_waits_for_a_quorum
+}
+
+/// Expands to the tests of `watch`, elections and kept holds, for a driver that implements
+/// `Session::keep`. The arguments are those of [`conformance!`], and `in_process` is not needed.
+#[macro_export]
+macro_rules! services {
+    ($lock:ty, $site:expr) => {
+        $crate::tests!($lock, $site, services::watch:
+            watcher_sees_each_change_of_holder_and_joins_no_queue
+            slow_watcher_ends_on_the_latest_and_then_on_closed
+            candidates_lead_in_order_and_observers_see_them
+            holder_shows_when_it_was_granted_and_not_when_it_asked
+            acquire_all_takes_every_mode_or_nothing
         );
+        $crate::tests!($lock, $site, services::keep:
+            kept_hold_outlives_its_client_and_then_frees_itself_in_every_mode
+            kept_permit_counts_once_and_a_kept_reader_admits_readers
+            holder_that_works_past_its_keep_holds_on_and_releases_as_usual
+            extend_lengthens_a_kept_hold_and_nothing_else
+            force_release_ends_a_kept_hold_with_or_without_its_holder
+            request_that_returns_no_guard_keeps_nothing
+            max_hold_ends_the_guard_and_not_the_keep
+            absurd_keep_is_refused
+        );
+    };
+}
+
+/// Expands to the tests of what [`services!`] tests, under faults. It goes in the same module as
+/// [`faults!`], and takes a [`Site`] with one host.
+#[macro_export]
+macro_rules! service_faults {
+    ($lock:ty, $site:expr) => {
+        $crate::tests!($lock, $site, services::faults:
+            kept_hold_outlives_a_killed_process_whatever_its_clock
+            keep_whose_reply_is_lost_is_withdrawn_with_its_request
+            keep_that_is_sent_again_counts_from_the_grant
+            watcher_sees_a_silent_death_and_what_an_outage_hid
+            watcher_that_is_dropped_costs_nothing_more
+            leader_that_is_cut_off_stops_before_the_next_starts_and_campaigns_again
+            balancer_that_ends_or_forgets_connections_costs_neither_lock_nor_place
+        );
+    };
+}
+
+/// Expands to the tests of crowds, late requests and runtimes that stand still. They ask more of a
+/// driver than the other suites do, and need a module of their own.
+///
+/// The second argument makes the [`Site`], once per test. The tests count a server's work, so each
+/// needs servers that nothing else uses, as from `Servers::start(Backend::Redis).into()`.
+///
+/// A backend on a `Store` is marked `store`. It has one record for a whole queue and may poll, so it
+/// gets a test of a hundred clients in place of those that count what each waiter costs.
+#[macro_export]
+macro_rules! heavy_use {
+    (store $lock:ty, $site:expr) => {
+        $crate::tests!($lock, $site, heavy_use::crowds:
+            ten_thousand_names_are_kept_at_a_round_trip_of_40_ms
+            hundred_clients_and_a_far_one_take_turns
+        );
+        $crate::tests!($lock, $site, heavy_use::late:
+            request_that_lands_after_the_ttl_holds_nothing
+            request_that_lands_just_after_the_loss_holds_nothing
+        );
+    };
+    ($lock:ty, $site:expr) => {
+        $crate::tests!($lock, $site, heavy_use::crowds:
+            crowded_semaphore_costs_a_bystander_nothing
+            burst_of_readers_costs_little_for_each
+            readers_that_come_one_by_one_cost_little_for_each
+            ten_thousand_names_are_kept_at_a_round_trip_of_40_ms
+            long_queue_keeps_its_order_when_many_give_up
+            release_reaches_few_of_the_clients_that_wait_for_a_lock
+            release_reaches_few_of_the_clients_that_wait_for_a_permit
+        );
+        $crate::tests!($lock, $site, heavy_use::late:
+            request_that_lands_after_the_ttl_holds_nothing
+            request_that_lands_just_after_the_loss_holds_nothing
+        );
+        $crate::tests!($lock, $site, heavy_use::runtimes:
+            loss_is_told_on_another_runtime_while_the_clients_stands_still
+            loss_is_told_without_a_runtime_while_the_clients_stands_still
+            client_on_its_own_thread_keeps_its_lock_while_the_runtime_stands_still
+        );
+        $crate::child!($lock);
     };
 }
 

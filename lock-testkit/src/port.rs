@@ -14,11 +14,18 @@ pub struct Port {
 impl Port {
     /// Picks one below the range for outgoing connections, so it stays free while a server restarts.
     pub fn reserve() -> Self {
-        let reserve = |number| {
-            let _reservation = UdpSocket::bind(("127.0.0.1", number)).ok()?;
-            TcpListener::bind(("127.0.0.1", number)).ok().map(|_| Self { number, _reservation })
-        };
-        (0..1000).find_map(|_| reserve(fastrand::u16(10_000..26_000))).expect("no free port")
+        (0..1000).find_map(|_| Self::take(fastrand::u16(10_000..26_000))).expect("no free port")
+    }
+
+    /// A port, and the one 10,000 above it. Before Redis 7, a Cluster's bus can be nowhere else.
+    pub(crate) fn reserve_with_bus() -> (Self, Self) {
+        let pair = |number| Some((Self::take(number)?, Self::take(number + 10_000)?));
+        (0..1000).find_map(|_| pair(fastrand::u16(10_000..16_000))).expect("no free port")
+    }
+
+    fn take(number: u16) -> Option<Self> {
+        let _reservation = UdpSocket::bind(("127.0.0.1", number)).ok()?;
+        TcpListener::bind(("127.0.0.1", number)).ok().map(|_| Self { number, _reservation })
     }
 
     /// As `127.0.0.1:port`.

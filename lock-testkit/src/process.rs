@@ -1,4 +1,5 @@
 use std::{
+    fs,
     io::{BufRead, BufReader, Write},
     process::{Child, Command, Stdio},
     sync::mpsc,
@@ -13,6 +14,7 @@ use nix::{
 use parking_lot::Mutex;
 
 pub(crate) const INSTALL: &str = "run scripts/test, or: apt-get install zookeeper redis-server \
+                                  postgresql pgbouncer mariadb-server curl \
                                   etcd-server etcd-client libcurator-recipes-java \
                                   default-jdk-headless python3-redis faketime";
 
@@ -40,6 +42,10 @@ impl Process {
     /// Starts `command` for a conversation on its standard input and output.
     pub fn converse(command: &mut Command) -> Self {
         Self::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
     }
 
     /// Sends it a line.
@@ -70,6 +76,15 @@ impl Process {
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id().cast_signed()), signal)
             .expect("cannot signal the process");
+    }
+
+    /// Also to the processes that it has started, which is how PostgreSQL serves its connections.
+    pub(crate) fn signal_with_children(&self, signal: Signal) {
+        self.signal(signal);
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.id()));
+        for child in children.unwrap_or_default().split_whitespace() {
+            let _ = kill(Pid::from_raw(child.parse().unwrap()), signal);
+        }
     }
 
     /// Its exit code, if it has ended; 128 plus the signal if one killed it.

@@ -44,17 +44,45 @@ struct Rules {
 struct Counts {
     connections: AtomicU64,
     packets: AtomicU64,
+    reply_bytes: AtomicU64,
+}
+
+/// Replaces text with other text of the same length. It misses text that spans two reads, so it
+/// suits short replies only.
+#[derive(Clone, Debug)]
+pub(crate) struct Rewrite {
+    pub(crate) from: String,
+    pub(crate) to: String,
+}
+
+impl Rewrite {
+    fn apply(&self, chunk: &mut [u8]) {
+        let (from, to) = (self.from.as_bytes(), self.to.as_bytes());
+        while let Some(start) = chunk.windows(from.len()).position(|window| window == from) {
+            chunk[start..start + to.len()].copy_from_slice(to);
+        }
+    }
 }
 
 impl Proxy {
     /// Starts to forward to `server`, given as `host:port`.
     pub fn to(server: &str) -> Self {
-        let port = Port::reserve();
+        Self::rewriting(Port::reserve(), server, Vec::new())
+    }
+
+    /// As [`Self::to`], with `from` replaced in the server's replies by `to`, of the same length.
+    #[doc(hidden)]
+    pub fn replacing(server: &str, from: &str, to: &str) -> Self {
+        Self::rewriting(Port::reserve(), server, vec![Rewrite { from: from.into(), to: to.into() }])
+    }
+
+    /// As [`Self::to`], on `port`, and with `rewrites` applied to what the server sends.
+    pub(crate) fn rewriting(port: Port, server: &str, rewrites: Vec<Rewrite>) -> Self {
         let listener = net::TcpListener::bind(port.address()).unwrap();
         listener.set_nonblocking(true).unwrap();
         let proxy = Self { port, rules: watch::Sender::default(), counts: Arc::default() };
-        let accept =
-            accept(listener, server.to_owned(), proxy.rules.subscribe(), proxy.counts.clone());
+        let (rules, counts) = (proxy.rules.subscribe(), proxy.counts.clone());
+        let accept = accept(listener, server.to_owned(), rules, counts, rewrites.into());
         thread::spawn(move || {
             Builder::new_current_thread().enable_all().build().unwrap().block_on(accept)
         });
@@ -110,6 +138,11 @@ impl Proxy {
     pub fn packets(&self) -> u64 {
         self.counts.packets.load(Relaxed)
     }
+
+    /// How many bytes the server has sent.
+    pub fn reply_bytes(&self) -> u64 {
+        self.counts.reply_bytes.load(Relaxed)
+    }
 }
 
 async fn accept(
@@ -117,6 +150,7 @@ async fn accept(
     server: String,
     rules: watch::Receiver<Rules>,
     counts: Arc<Counts>,
+    rewrites: Arc<[Rewrite]>,
 ) {
     let listener = TcpListener::from_std(listener).unwrap();
     let mut dropped = rules.clone();
@@ -126,7 +160,12 @@ async fn accept(
             _ = dropped.wait_for(|_| false) => return,
         };
         let number = counts.connections.fetch_add(1, Relaxed);
-        let link = Link { number, rules: rules.clone(), counts: counts.clone() };
+        let link = Link {
+            number,
+            rules: rules.clone(),
+            counts: counts.clone(),
+            rewrites: rewrites.clone(),
+        };
         tokio::spawn(link.relay(client, server.clone()));
     }
 }
@@ -135,6 +174,7 @@ struct Link {
     number: u64,
     rules: watch::Receiver<Rules>,
     counts: Arc<Counts>,
+    rewrites: Arc<[Rewrite]>,
 }
 
 impl Link {
@@ -157,6 +197,15 @@ impl Link {
         }
     }
 
+    fn rewrite(&self, chunk: &mut [u8]) {
+        // Where there are many, all are of addresses. One search spares nearly all chunks the rest.
+        if self.rewrites.len() <= 1 || String::from_utf8_lossy(chunk).contains("127.0.0.1") {
+            for rewrite in self.rewrites.iter() {
+                rewrite.apply(chunk);
+            }
+        }
+    }
+
     /// An empty chunk stands for the end of the stream, which is held back like data.
     async fn pump(&self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf, replies: bool) {
         let (queue, mut queued) = mpsc::unbounded_channel();
@@ -164,7 +213,12 @@ impl Link {
             let mut buffer = vec![0; 16 * 1024];
             loop {
                 let length = from.read(&mut buffer).await.unwrap_or(0);
-                self.counts.packets.fetch_add(u64::from(!replies), Relaxed);
+                if replies {
+                    self.counts.reply_bytes.fetch_add(length as u64, Relaxed);
+                    self.rewrite(&mut buffer[..length]);
+                } else {
+                    self.counts.packets.fetch_add(1, Relaxed);
+                }
                 if queue.send((Instant::now(), buffer[..length].to_vec())).is_err() || length == 0 {
                     return;
                 }

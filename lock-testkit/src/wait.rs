@@ -12,18 +12,26 @@ use tokio::{
 use crate::Client;
 
 /// Only a test that is failing waits this long.
-const DEADLINE: Duration = Duration::from_secs(40);
+pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(40);
+
+tokio::task_local! {
+    pub(crate) static DEADLINE: Duration;
+}
+
+fn deadline() -> Duration {
+    DEADLINE.try_get().unwrap_or(DEFAULT_DEADLINE)
+}
 
 /// Awaits what should happen without anyone's help.
 pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
-    timeout(DEADLINE, future).await.expect("what the test waits for does not happen")
+    timeout(deadline(), future).await.expect("what the test waits for does not happen")
 }
 
 /// Waits until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !condition().await {
-        assert!(start.elapsed() < DEADLINE, "it never happened that {what}");
+        assert!(start.elapsed() < deadline(), "it never happened that {what}");
         sleep(Duration::from_millis(2).max(start.elapsed() / 50)).await;
     }
 }

@@ -12,12 +12,19 @@ fn torture(arguments: &str) -> (bool, String) {
     (output.status.success(), report.into_owned())
 }
 
+/// The number that the report gives for `label`.
+fn figure(report: &str, label: &str) -> u64 {
+    let line = report.lines().find_map(|line| line.strip_prefix(label)?.strip_prefix(": "));
+    line.and_then(|line| line.split(' ').next()?.parse().ok()).expect(report)
+}
+
 fn survives(backend: &str) {
     let (passed, report) = torture(&format!("--backend {backend} --seed 3 --duration 15s"));
     assert!(
         passed && report.contains("violations: 0") && !report.contains("faults: 0"),
         "{report}"
     );
+    assert!(figure(&report, "faults that struck while a guard was held") > 0, "{report}");
 }
 
 fn is_caught(defect: &str, violation: &str) {
@@ -37,8 +44,46 @@ fn redis_survives() {
 }
 
 #[test]
+fn redis_sentinel_survives() {
+    survives("sentinel");
+}
+
+#[test]
+fn redis_cluster_survives() {
+    survives("cluster");
+}
+
+#[test]
+fn run_ends_after_the_faults_asked_for() {
+    let (passed, report) = torture("--backend redis --faults 4");
+    assert!(passed && figure(&report, "faults") == 4, "{report}");
+}
+
+#[test]
 fn etcd_survives() {
     survives("etcd");
+}
+
+#[test]
+fn postgres_survives() {
+    survives("postgres");
+}
+
+#[test]
+fn mysql_survives() {
+    survives("mysql");
+}
+
+#[test]
+fn sqlite_survives() {
+    survives("sqlite");
+}
+
+mod kubernetes {
+    #[test]
+    fn survives() {
+        super::survives("k8s");
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::{
     collections::VecDeque,
     future::poll_fn,
     pin::{Pin, pin},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::Poll,
     time::Duration,
 };
@@ -16,20 +16,100 @@ use std::{
 use futures_util::FutureExt;
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::support::{Host, Route, Target, wrap},
+    driver::util::{Endpoint, Link, Reconnector, Timeouts},
 };
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::Instant};
-use tokio_util::sync::CancellationToken;
 use zookeeper_client::{
     Client, Connector, Error as ZkError, MultiWriteError, SessionInfo, SessionState, StateWatcher,
 };
 
-use crate::error::classify;
+use crate::{config::Config, error::classify};
+
+/// Whichever member answers, for one session.
+pub(crate) struct Server {
+    config: Arc<Config>,
+    reconnector: Reconnector<Connection>,
+    /// The session's identity, from its first connection.
+    session: OnceLock<SessionInfo>,
+}
+
+impl Server {
+    pub(crate) fn new(config: Arc<Config>) -> Self {
+        let timeouts = Timeouts::new(&config.settings, config.settings.ttl);
+        Self {
+            reconnector: Reconnector::new(&config.hosts, timeouts),
+            config,
+            session: OnceLock::new(),
+        }
+    }
+
+    /// After the first connection, they go by the TTL that the server granted.
+    pub(crate) fn timeouts(&self) -> Timeouts {
+        self.reconnector.timeouts()
+    }
+
+    pub(crate) fn current(&self) -> Option<Arc<Link<Connection>>> {
+        self.reconnector.current()
+    }
+
+    pub(crate) async fn link(&self) -> Result<Arc<Link<Connection>>> {
+        let open = |endpoint| async move {
+            let connection =
+                Connection::open(&self.config, self.session.get().cloned(), endpoint).await?;
+            let zk = connection.client()?;
+            if self.session.set(zk.session().clone()).is_ok() {
+                self.reconnector
+                    .set_timeouts(Timeouts::new(&self.config.settings, zk.session_timeout()));
+            } else if zk.session_timeout() < self.timeouts().ttl {
+                return Err(Error::new(
+                    ErrorKind::Lost,
+                    "this server has shortened the session's timeout",
+                ));
+            }
+            Ok(connection)
+        };
+        self.reconnector.get(open).await
+    }
+
+    /// An unknown outcome always ends the connection, so that no retry can overtake the request.
+    pub(crate) async fn request<T, F>(
+        &self,
+        request: impl FnOnce(Client, Arc<Link<Connection>>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, ZkError>>,
+    {
+        let link = self.link().await?;
+        let answer =
+            link.call(self.timeouts().request, request(link.client()?, link.clone())).await?;
+        link.close_if_unavailable(answer.map_err(classify))
+    }
+
+    pub(crate) async fn close(&self) -> Result<()> {
+        let had_outage = self.current().is_none();
+        let link = self.link().await?;
+        // The crate closes the session when its last client is dropped.
+        link.client.lock().take();
+        link.call(self.timeouts().request, link.endpoint().closed()).await?;
+        if !had_outage {
+            return Ok(());
+        }
+        // An attempt to reconnect that was stuck on the way may have taken the session from us.
+        match self.link().await {
+            Err(error) if error.kind() == ErrorKind::Lost => Ok(()),
+            Err(error) => Err(error),
+            Ok(link) => {
+                link.endpoint().close();
+                Err(Error::new(ErrorKind::Unavailable, "the session is still open"))
+            }
+        }
+    }
+}
 
 pub(crate) struct Connection {
     /// Dropping the last client closes the session, so the running task shares this one: only
-    /// [`Self::close`] may do that, never a dial that fails or is cancelled.
+    /// [`Server::close`] may do that, never an attempt to connect that fails or is cancelled.
     client: Arc<Mutex<Option<Client>>>,
     heartbeats: Mutex<Heartbeats>,
     /// Kept until the last watcher has gone: the crate's watchers panic if they outlive the task.
@@ -38,19 +118,21 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Opens a session, or resumes `session`.
-    pub(crate) async fn dial(
-        Route { target, crew, .. }: &Route,
+    async fn open(
+        config: &Config,
         session: Option<SessionInfo>,
-        host: Host,
-        severed: CancellationToken,
+        endpoint: Endpoint,
     ) -> Result<Self> {
-        let dialled = Instant::now();
-        let mut connector = connector(target)?;
+        let began = Instant::now();
+        let mut connector = connector(config).await?;
         if let Some(session) = session {
             connector = connector.with_session(session);
         }
-        let scheme = if target.tls.is_some() { "tcp+tls" } else { "tcp" };
-        let address = format!("{scheme}://{host}");
+        // With TLS the crate verifies the name that it connects to, so it must resolve that itself.
+        let address = match config.tls {
+            Some(_) => format!("tcp+tls://{}", endpoint.host()),
+            None => format!("tcp://{}", endpoint.address()),
+        };
         let task = Arc::new(CapturedTask::default());
         let mut connecting = pin!(connector.connect(&address));
         let connected = poll_fn(|cx| {
@@ -59,16 +141,18 @@ impl Connection {
         });
         let client = match connected.await {
             Ok(client) => client,
-            Err(ZkError::NoHosts | ZkError::Timeout) => return Err(diagnose(target, &host).await),
+            Err(ZkError::NoHosts | ZkError::Timeout) => {
+                return Err(diagnose(config, &endpoint).await);
+            }
             Err(error) => return Err(classify(error)),
         };
         let shared = Arc::new(Mutex::new(Some(client.clone())));
         let running = run(task.clone(), client.state_watcher(), client.session_timeout());
-        let kept = (severed.clone().drop_guard(), shared.clone());
-        crew.serve(&severed, running.map(|()| drop(kept)));
+        let (closing, kept) = (endpoint.clone(), shared.clone());
+        endpoint.spawn(running.map(move |()| (closing.close(), drop(kept))));
         // After a write this server is known to be in a quorum, and to show all earlier writes.
         write_barrier(&client).await.map_err(classify)?;
-        let heartbeats = Mutex::new(Heartbeats { proven: dialled, unproven: VecDeque::new() });
+        let heartbeats = Mutex::new(Heartbeats { proven: began, unproven: VecDeque::new() });
         Ok(Self { client: shared, heartbeats, _task: task })
     }
 
@@ -76,16 +160,18 @@ impl Connection {
         self.client.lock().clone().ok_or_else(|| classify(ZkError::SessionExpired))
     }
 
-    /// Has the session closed on the server, as soon as the requests under way have finished.
-    pub(crate) fn close(&self) {
-        self.client.lock().take();
-    }
-
-    /// Returns an instant at or after which the leader heard from the session.
-    pub(crate) async fn heartbeat(&self, client: &Client) -> Result<Instant, ZkError> {
-        let sent = Instant::now();
-        write_barrier(client).await?;
-        Ok(self.heartbeats.lock().record(sent, Instant::now(), client.session_timeout()))
+    /// Sends a heartbeat at once. The future gives an instant at or after which the leader heard from
+    /// the session.
+    pub(crate) fn heartbeat(
+        &self,
+        client: &Client,
+    ) -> impl Future<Output = Result<Instant, ZkError>> {
+        let (sent, written) = (Instant::now(), write_barrier(client));
+        written.map(move |written| {
+            written.map(|()| {
+                self.heartbeats.lock().record(sent, Instant::now(), client.session_timeout())
+            })
+        })
     }
 }
 
@@ -113,13 +199,15 @@ impl Heartbeats {
 }
 
 /// A write that changes nothing. Reads, pings and even `sync` are answered without a quorum.
-async fn write_barrier(client: &Client) -> Result<(), ZkError> {
+fn write_barrier(client: &Client) -> impl Future<Output = Result<(), ZkError>> {
     let mut write = client.new_multi_writer();
-    write.add_check_version("/", -1)?;
-    match write.commit().await {
-        // A refusal is committed like any other write.
-        Ok(_) | Err(MultiWriteError::OperationFailed { source: ZkError::NoAuth, .. }) => Ok(()),
-        Err(error) => Err(error.into()),
+    let committed = write.add_check_version("/", -1).map(|()| write.commit());
+    async move {
+        match committed?.await {
+            // A refusal is committed like any other write.
+            Ok(_) | Err(MultiWriteError::OperationFailed { source: ZkError::NoAuth, .. }) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 }
 
@@ -152,16 +240,16 @@ fn run(
     })
 }
 
-fn connector(target: &Target) -> Result<Connector> {
+async fn connector(config: &Config) -> Result<Connector> {
     let mut connector =
-        Client::connector().with_session_timeout(target.settings.ttl).with_fail_eagerly();
-    if let Some(credentials) = &target.credentials {
+        Client::connector().with_session_timeout(config.settings.ttl).with_fail_eagerly();
+    if let Some(credentials) = config.url.current_credentials().await? {
         let digest = format!("{}:{}", credentials.user, credentials.password);
         connector = connector.with_auth("digest", digest.as_bytes());
     }
     #[cfg(feature = "tls")]
-    if let Some(tls) = &target.tls {
-        let invalid = |error| wrap(ErrorKind::InvalidInput, error);
+    if let Some(tls) = &config.tls {
+        let invalid = |error| Error::from_cause(ErrorKind::InvalidInput, error);
         let pems = tls.load()?;
         let ca = pems.ca.ok_or_else(|| {
             Error::new(ErrorKind::InvalidInput, "TLS on ZooKeeper needs ca=FILE in the URL")
@@ -176,14 +264,14 @@ fn connector(target: &Target) -> Result<Connector> {
 }
 
 /// Finds out why connecting failed, which the crate does not tell.
-async fn diagnose(target: &Target, host: &Host) -> Error {
-    let tls = if target.tls.is_some() {
+async fn diagnose(config: &Config, endpoint: &Endpoint) -> Error {
+    let tls = if config.tls.is_some() {
         "the certificates or the host name do not match"
     } else {
         "it wants TLS"
     };
-    match TcpStream::connect((&*host.name, host.port)).await {
-        Err(error) => wrap(ErrorKind::Unavailable, error),
+    match TcpStream::connect(endpoint.address()).await {
+        Err(error) => Error::from_cause(ErrorKind::Unavailable, error),
         Ok(_) => Error::new(
             ErrorKind::Unavailable,
             format!(

@@ -1,4 +1,4 @@
-use lock_core::{Error, ErrorKind, driver::support::wrap};
+use lock_core::{Error, ErrorKind};
 use zookeeper_client::Error as ZkError;
 
 pub(crate) fn classify(error: ZkError) -> Error {
@@ -11,5 +11,17 @@ pub(crate) fn classify(error: ZkError) -> Error {
         // A broken link shows as several errors, `Custom` among them, so this is the default.
         _ => ErrorKind::Unavailable,
     };
-    wrap(kind, error)
+    Error::from_cause(kind, error)
+}
+
+/// The outcome of a request, before its error is sorted into a kind.
+pub(crate) type Result<T> = std::result::Result<T, ZkError>;
+
+/// Turns "no such node" into false.
+pub(crate) fn existed<T>(result: Result<T>) -> Result<bool> {
+    match result {
+        Ok(_) => Ok(true),
+        Err(ZkError::NoNode | ZkError::BadVersion) => Ok(false),
+        Err(error) => Err(error),
+    }
 }

@@ -12,15 +12,51 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod admin;
+mod config;
 mod connection;
+mod containers;
 mod error;
-mod queue;
+mod joins;
+mod keep;
+mod listing;
+mod names;
+mod protocol;
+mod reader;
 mod session;
+mod tree;
 
-use lock_core::driver::{Engine, support::Scheme};
+use std::sync::Arc;
+
+use lock_core::{
+    Result,
+    driver::{Backend, Driver, Engine, LockUrl},
+};
 
 /// A client of ZooKeeper. Clones are the same client, and share its connection.
 #[derive(Clone, Debug)]
 pub struct ZkLock(Engine);
 
-lock_core::connect_by_url!(ZkLock, session::ZkDriver, [Scheme::ZooKeeper]);
+lock_core::wrap_backend!(ZkLock, ZkBackend);
+
+/// The backend of `zk://` and `zookeeper://` URLs.
+#[derive(Clone, Copy, Debug)]
+pub struct ZkBackend;
+
+impl Backend for ZkBackend {
+    fn schemes(&self) -> &[&str] {
+        &["zk", "zookeeper"]
+    }
+
+    fn default_port(&self, _scheme: &str) -> Option<u16> {
+        Some(2181)
+    }
+
+    fn supports_tls(&self) -> bool {
+        cfg!(feature = "tls")
+    }
+
+    fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
+        Ok(Box::new(session::ZkDriver(Arc::new(config::Config::new(url)?))))
+    }
+}

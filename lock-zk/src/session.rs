@@ -1,179 +1,215 @@
 //! A ZooKeeper session, which moves from connection to connection.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{
-        Driver, Entry, EntryId, Place, Renewal, Roster, Session, Standing, Stored,
-        support::{Batcher, Link, Redial, Route, Target, Timeouts, shrink},
+        Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
+        util::{Batcher, Link, spawn},
     },
 };
-use parking_lot::Mutex;
-use zookeeper_client::{Client, Error as ZkError, SessionInfo};
+use tokio::sync::mpsc;
+use zookeeper_client::{Client, Error as ZkError};
 
 use crate::{
-    connection::Connection,
+    config::Config,
+    connection::{Connection, Server},
+    containers::Containers,
     error::classify,
-    queue::{self, OPS_PER_MULTI, Tree, id_in},
+    joins::{FirstLook, Join, Joined},
+    listing::{Child, Listing},
+    names::Usage,
+    protocol::{self, Change, Created, OPS_PER_MULTI, Verdict},
+    reader::QueueReader,
+    tree::Tree,
 };
 
-/// The server logs all of a session's paths in one record when the session ends, and cannot start
-/// again if that record is above 2 MiB. A member with a stricter limit takes 1 MiB.
-const MAX_PATH_BYTES: usize = 896 * 1024;
-/// Batches of deletes under way at once.
-const LANES: usize = 2;
+/// Batches of creates under way at once, and as many of deletes.
+const BATCHES_IN_FLIGHT: usize = 4;
+/// With up to this many entries on a name, a new one joins in a batch. The second is often there only
+/// because the entry of a guard that was dropped is still leaving.
+const BATCHED_ENTRIES: usize = 2;
+/// With more entries than this on a name, they share listings of its queue.
+const FEW_ENTRIES: usize = 4;
 
-pub(crate) struct ZkDriver(pub(crate) Arc<Route>);
+type ZkResult<T> = Result<T, ZkError>;
+
+pub(crate) struct ZkDriver(pub(crate) Arc<Config>);
 
 #[async_trait]
 impl Driver for ZkDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
-        let Target { path, settings, credentials, .. } = &self.0.target;
-        let private = credentials.is_some();
-        let tree = Tree::new(path, &settings.namespace, private);
-        let redial = Redial::new(Timeouts::new(settings, settings.ttl));
-        let server = Arc::new(Server { route: self.0.clone(), redial, granted: OnceLock::new() });
+        let (server, tree) = (Arc::new(Server::new(self.0.clone())), Arc::new(Tree::new(&self.0)));
         let entered = &tree;
-        server.request(|zk, _| async move { entered.enter(&zk, private).await }).await?;
-        server.redial.set_timeouts(Timeouts::new(settings, server.ttl()));
+        server.request(|zk, _| async move { entered.enter(&zk).await }).await?;
 
-        let for_leaves = server.clone();
-        let leaves = Batcher::spawn(&self.0.crew, LANES, OPS_PER_MULTI, move |paths| {
-            for_leaves.clone().leave(paths)
+        let for_joins = (server.clone(), tree.clone());
+        let joins = Batcher::spawn(BATCHES_IN_FLIGHT, OPS_PER_MULTI, move |joins| {
+            create(for_joins.clone(), joins)
         });
-        Ok(Arc::new(ZkSession { server, tree, leaves, budget: Mutex::default() }))
+        let for_leaves = server.clone();
+        let leaves = Batcher::spawn(BATCHES_IN_FLIGHT, OPS_PER_MULTI, move |paths| {
+            delete(for_leaves.clone(), paths)
+        });
+        let containers =
+            Containers { server: server.clone(), tree: tree.clone(), names: Arc::default() };
+        let (name_is_idle, idle_names) = mpsc::channel(1);
+        spawn(containers.clone().remove_in_time(idle_names));
+        Ok(Arc::new(ZkSession { server, tree, joins, leaves, containers, name_is_idle }))
     }
+}
+
+async fn create(
+    (server, tree): (Arc<Server>, Arc<Tree>),
+    joins: Vec<Join>,
+) -> Result<Vec<Result<Joined>>> {
+    let create = |zk, link: Arc<Link<Connection>>| async move {
+        let joined = tree.create_all(&zk, &joins).await?.into_iter();
+        Ok(joined.map(|joined| link.close_if_unavailable(joined.map_err(classify))).collect())
+    };
+    server.request(create).await
+}
+
+async fn delete(server: Arc<Server>, paths: Vec<String>) -> Result<Vec<Result<bool>>> {
+    let delete = |zk, link: Arc<Link<Connection>>| async move {
+        let deleted = protocol::delete_all(&zk, &paths).await?.into_iter();
+        Ok(deleted.map(|deleted| link.close_if_unavailable(deleted.map_err(classify))).collect())
+    };
+    server.request(delete).await
 }
 
 struct ZkSession {
     server: Arc<Server>,
-    tree: Tree,
+    tree: Arc<Tree>,
+    joins: Batcher<Join, Joined>,
     leaves: Batcher<String, bool>,
-    budget: Mutex<Budget>,
+    containers: Containers,
+    name_is_idle: mpsc::Sender<()>,
 }
 
-/// The bytes of the session's paths.
-#[derive(Default)]
-struct Budget {
-    by_entry: HashMap<EntryId, usize>,
-    total: usize,
-}
-
-impl Budget {
-    fn reserve(&mut self, id: EntryId, path: &str) -> Result<()> {
-        let bytes = size_of::<u32>() + path.len();
-        if self.by_entry.contains_key(&id) {
-            return Ok(());
-        }
-        if self.total + bytes > MAX_PATH_BYTES {
-            let message = format!(
-                "this client's {} entries are as many as one ZooKeeper session can safely have; \
-                 release some, or use more clients",
-                self.by_entry.len()
-            );
-            return Err(Error::new(ErrorKind::Overloaded, message));
-        }
-        self.total += bytes;
-        self.by_entry.insert(id, bytes);
-        Ok(())
-    }
-
-    fn free(&mut self, id: EntryId) {
-        self.total -= self.by_entry.remove(&id).unwrap_or(0);
-        shrink(&mut self.by_entry);
-    }
-}
-
-/// Whichever member answers.
-struct Server {
-    route: Arc<Route>,
-    redial: Redial<Connection>,
-    /// The session's identity and timeout, from its first connection.
-    granted: OnceLock<(SessionInfo, Duration)>,
-}
-
-impl Server {
-    fn ttl(&self) -> Duration {
-        self.granted.get().map_or(Duration::ZERO, |(_, timeout)| *timeout)
-    }
-
-    async fn link(&self) -> Result<Arc<Link<Connection>>> {
-        let dial = |host, severed| async move {
-            let resumed = self.granted.get().map(|(session, _)| session.clone());
-            let connection = Connection::dial(&self.route, resumed, host, severed).await?;
-            let zk = connection.client()?;
-            let (_, timeout) =
-                self.granted.get_or_init(|| (zk.session().clone(), zk.session_timeout()));
-            if zk.session_timeout() < *timeout {
-                return Err(Error::new(
-                    ErrorKind::Lost,
-                    "this server has shortened the session's timeout",
-                ));
+impl ZkSession {
+    /// Creates the entry's node without a batch, or finds it.
+    async fn create(
+        &self,
+        zk: &Client,
+        entry: &Entry,
+        record: &str,
+        usage: &Usage,
+    ) -> ZkResult<Joined> {
+        let (tree, name) = (&self.tree, entry.name());
+        if entry.in_doubt() {
+            let listing = self.list(zk, name, &usage.reader).await?;
+            if let Some(place) = tree.find(zk, entry, &listing).await? {
+                return Ok(Joined {
+                    place,
+                    made_container: false,
+                    read: FirstLook::Listing(listing),
+                });
             }
-            Ok(connection)
-        };
-        self.redial.get(&self.route.hosts, dial).await
+        }
+        if usage.entries <= FEW_ENTRIES {
+            return tree.create_and_list(zk, (entry, record), usage.is_new).await;
+        }
+        let container = tree.container(name);
+        let Created { place, made_container, read } =
+            tree.create(zk, (entry, record), false, || zk.check_stat(&container)).await?;
+        let granted = read?.zip(place).is_some_and(|(container, place)| {
+            usage.reader.grants(container.czxid, place.handle, entry.mode())
+        });
+        let read = if granted { FirstLook::Granted } else { FirstLook::Nothing };
+        Ok(Joined { place, made_container, read })
     }
 
-    async fn request<T, F>(
+    async fn list(&self, zk: &Client, name: &str, reader: &QueueReader) -> ZkResult<Arc<Listing>> {
+        reader.list(async { self.tree.list(zk, name).await }).await
+    }
+
+    /// The queue as it is now, at least from its front to the entry.
+    async fn look(&self, zk: &Client, entry: &Entry, place: Place) -> ZkResult<Arc<Listing>> {
+        let (name, reader) = (entry.name(), self.containers.names.lock().reader(entry.name()));
+        if let Some(children) = reader.few_ahead(entry.id(), place.handle)
+            && let Some(found) = self.tree.probe(zk, name, &children).await?
+        {
+            let mut present = Vec::new();
+            for (child, exists) in children.into_iter().zip(found) {
+                if exists { present.push(child) } else { reader.has_gone(&child) }
+            }
+            return Ok(Arc::new(Listing::of(0, present)));
+        }
+        self.list(zk, name, &reader).await
+    }
+
+    async fn standing(
         &self,
-        request: impl FnOnce(Client, Arc<Link<Connection>>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T, ZkError>>,
-    {
-        self.request_within(self.redial.timeouts().request, request).await
-    }
-
-    /// An unknown outcome always ends the connection, so that no retry can overtake the request.
-    async fn request_within<T, F>(
-        &self,
-        limit: Duration,
-        request: impl FnOnce(Client, Arc<Link<Connection>>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T, ZkError>>,
-    {
-        let link = self.link().await?;
-        let answer = link.call(limit, request(link.client()?, link.clone())).await?;
-        link.sever_if_unavailable(answer.map_err(classify))
-    }
-
-    async fn leave(self: Arc<Self>, paths: Vec<String>) -> Result<Vec<Result<bool>>> {
-        self.request(|zk, link| async move {
-            let left = queue::delete_all(&zk, &paths).await?.into_iter();
-            Ok(left.map(|left| link.sever_if_unavailable(left.map_err(classify))).collect())
-        })
-        .await
+        (zk, link): (&Client, Arc<Link<Connection>>),
+        (entry, place): (&Entry, Place),
+        mut look: FirstLook,
+    ) -> ZkResult<Standing> {
+        loop {
+            let listing = match std::mem::replace(&mut look, FirstLook::Nothing) {
+                FirstLook::Granted => return Ok(Standing::Granted),
+                FirstLook::Listing(listing) => listing,
+                FirstLook::Nothing => self.look(zk, entry, place).await?,
+            };
+            match self.tree.judge(zk, entry, place, &listing).await? {
+                Verdict::Granted => return Ok(Standing::Granted),
+                Verdict::Gone => return Ok(Standing::Gone),
+                Verdict::Blocked(change) => {
+                    let change = or_closed(change, link);
+                    return Ok(Standing::Blocked(Box::pin(async {
+                        (change.await, Wake::Check).1
+                    })));
+                }
+                Verdict::ListAgain => {}
+            }
+        }
     }
 }
 
-/// Resolves when the link is severed, and keeps it alive for the watchers that wait beside it.
-async fn interruption(link: Arc<Link<Connection>>) {
-    link.severed().await;
+/// Watches end with their connection. This also keeps the link alive for as long as they exist.
+fn or_closed(change: Change, link: Arc<Link<Connection>>) -> Change {
+    Box::pin(async move {
+        tokio::select! {
+            () = change => {}
+            () = link.endpoint().closed() => {}
+        }
+    })
 }
 
 #[async_trait]
 impl Session for ZkSession {
     fn ttl(&self) -> Duration {
-        self.server.ttl()
+        self.server.timeouts().ttl
     }
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        self.budget.lock().reserve(entry.id(), &self.tree.path(entry, 0))?;
-        let joined = self.server.request(|zk, link| async move {
-            let Some((place, nodes)) = self.tree.join(&zk, entry, record).await? else {
-                return Ok(None);
+        let usage = self.containers.names.lock().add(
+            entry.name(),
+            entry.id(),
+            &self.tree.path(entry, 0),
+        )?;
+        let joined = if usage.entries <= BATCHED_ENTRIES && !entry.in_doubt() {
+            let _in_batch = usage.in_batch.lock().await;
+            let (record, container_missing) = (record.to_owned(), usage.is_new);
+            self.joins.call(Join { entry: entry.clone(), record, container_missing }).await?
+        } else {
+            drop(usage.in_batch.lock().await);
+            let create = |zk, _| async move { self.create(&zk, entry, record, &usage).await };
+            Box::pin(self.server.request(create)).await?
+        };
+        if joined.made_container {
+            self.containers.names.lock().created_container(entry.name());
+        }
+        let join = |zk, link| async move {
+            let Some(place) = joined.place else {
+                return self.tree.leave_unplaced(&zk, entry).await.map(|_| None);
             };
-            Ok(Some((place, self.tree.standing(&zk, entry, nodes, interruption(link)).await?)))
-        });
-        joined.await?.ok_or_else(|| {
+            Ok(Some((place, self.standing((&zk, link), (entry, place), joined.read).await?)))
+        };
+        self.server.request(join).await?.ok_or_else(|| {
             Error::new(
                 ErrorKind::Unavailable,
                 "its sequence numbers have run out; its queue must drain first",
@@ -181,13 +217,11 @@ impl Session for ZkSession {
         })
     }
 
-    async fn check(&self, entry: &Entry, _: Place) -> Result<Standing> {
-        self.server
-            .request(|zk, link| async move {
-                let nodes = self.tree.children(&zk, entry.name()).await?;
-                self.tree.standing(&zk, entry, nodes, interruption(link)).await
-            })
-            .await
+    async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
+        let check = |zk, link| async move {
+            self.standing((&zk, link), (entry, place), FirstLook::Nothing).await
+        };
+        self.server.request(check).await
     }
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
@@ -197,42 +231,76 @@ impl Session for ZkSession {
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
-        let left = match entry.place() {
-            Some(place) => self.leaves.call(self.tree.path(entry, place.handle)).await,
-            None => {
-                self.server
-                    .request(|zk, _| async move { self.tree.leave_unplaced(&zk, entry).await })
+        let left =
+            match entry.place() {
+                Some(place) if entry.keep_for().is_none() => {
+                    self.leaves.call(self.tree.path(entry, place.handle)).await
+                }
+                Some(place) => {
+                    Box::pin(self.server.request(|zk, _| async move {
+                        self.tree.leave_kept(&zk, entry, place).await
+                    }))
                     .await
-            }
-        };
+                }
+                None => {
+                    let leave = |zk, _| async move { self.tree.leave_unplaced(&zk, entry).await };
+                    Box::pin(self.server.request(leave)).await
+                }
+            };
         if !left.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable) {
-            self.budget.lock().free(entry.id());
+            self.containers.names.lock().remove(entry.name(), entry.id());
+            let _ = self.name_is_idle.try_send(());
         }
         left
     }
 
     async fn renew(&self, roster: &Roster) -> Result<Renewal> {
-        self.server
-            .request_within(self.server.redial.timeouts().patience, |zk, link| async move {
-                let mut renewal = Renewal::new(link.heartbeat(&zk).await?);
-                let mut present = HashSet::new();
-                for path in zk.list_ephemerals(&self.tree.root).await? {
-                    match id_in(&path) {
-                        Some(id) if !roster.is_stray(id) => drop(present.insert(id)),
-                        // If it cannot be removed, that is no reason to lose the session's locks.
-                        _ => drop(zk.delete(&path, None).await),
-                    }
-                }
-                renewal.gone.extend(
-                    roster.placed().map(|(entry, _)| entry.id()).filter(|id| !present.contains(id)),
-                );
-                Ok(renewal)
-            })
-            .await
+        let (link, limit) = (self.server.link().await?, self.server.timeouts().renewal);
+        let zk = link.client()?;
+        let (heartbeat, listed) = (link.heartbeat(&zk), zk.list_ephemerals(&self.tree.root));
+        let proven = link.request(limit, async { heartbeat.await.map_err(classify) }).await?;
+        let mut present = HashSet::new();
+        for path in link.request(limit, async { listed.await.map_err(classify) }).await? {
+            let id = path.rsplit('/').next().and_then(|node| Child::parse(node.to_owned())?.id);
+            match id {
+                Some(id) if !roster.is_stray(id) => drop(present.insert(id)),
+                // The request is on its way without being awaited. If it fails, the next renewal tries.
+                _ => drop(zk.delete(&path, None)),
+            }
+        }
+        let mut renewal = Renewal::new(proven);
+        renewal.gone.extend(
+            roster.placed().map(|(entry, _)| entry.id()).filter(|id| !present.contains(id)),
+        );
+        Ok(renewal)
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Stored>> {
         self.server.request(|zk, _| async move { self.tree.read(&zk, name).await }).await
+    }
+
+    async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
+        self.server
+            .request(
+                |zk, link| async move { Ok(or_closed(self.tree.watch(&zk, name).await?, link)) },
+            )
+            .await
+    }
+
+    fn can_keep(&self) -> bool {
+        true
+    }
+
+    async fn keep(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
+        self.server
+            .request(|zk, _| async move { self.tree.keep(&zk, entry, place, record).await })
+            .await
+    }
+
+    async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
+        self.server
+            .request(|zk, _| async move { self.tree.extend(&zk, name, stored, duration).await })
+            .await
     }
 
     async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
@@ -244,9 +312,7 @@ impl Session for ZkSession {
     }
 
     async fn close(&self) -> Result<()> {
-        let link = self.server.link().await?;
-        link.close();
-        link.severed().await;
-        Ok(())
+        self.containers.remove(true).await;
+        self.server.close().await
     }
 }

@@ -3,3 +3,4 @@
 use lock_testkit::{Backend, Site};
 
 lock_testkit::conformance!(lock_zk::ZkLock, Site::shared(Backend::ZooKeeper));
+lock_testkit::services!(lock_zk::ZkLock, Site::shared(Backend::ZooKeeper));

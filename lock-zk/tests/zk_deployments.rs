@@ -1,6 +1,6 @@
 //! What is particular to ZooKeeper: its layout, its traps, its credentials and its other clients.
 
-use std::{fs, process::Command, time::Duration};
+use std::{collections::HashSet, fs, process::Command, time::Duration};
 
 use futures_util::future::join_all;
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, LockAdmin, Mode, Request};
@@ -46,7 +46,8 @@ fn layout_version_1_is_pinned() {
         let record = String::from_utf8(data).unwrap();
         assert!(
             record.starts_with("lock-any/1 0 0 ")
-                && record.ends_with(&format!(":{}\nnote", std::process::id()))
+                && record.contains(&format!(":{} since=", std::process::id()))
+                && record.ends_with("\nnote")
         );
         assert!(stat.ephemeral_owner != 0 && i64::from(guard.token()) == stat.czxid << 8);
 
@@ -264,5 +265,84 @@ fn hand_over_within_an_entry_wakes_no_other_client() {
         // Each hand-over is one amendment. A waiter that woke would add two requests to each.
         let requests = kit.servers().requests() - before;
         assert!(requests < 100, "{requests} requests");
+    });
+}
+
+#[test]
+fn names_that_are_taken_together_share_a_multi_and_keep_their_own_tokens_and_queues() {
+    plain().run(async |kit| {
+        let (zk, client, other) =
+            (raw(kit.servers()).await, kit.client("").await, kit.client("").await);
+        let names: Vec<String> = (0..60).map(|number| format!("n{number}")).collect();
+        let held = other.lock("n30").await.unwrap();
+        let mut last_tokens = [0; 60];
+        for _ in 0..3 {
+            let guards = join_all(names.iter().map(|name| client.try_lock(name))).await;
+            let mut zxids = HashSet::new();
+            for ((name, guard), last) in names.iter().zip(guards).zip(&mut last_tokens) {
+                let guard = guard.unwrap();
+                assert_eq!(guard.is_none(), name == held.name());
+                let Some(guard) = guard else { continue };
+                let container = format!("/{}/{name}", kit.namespace());
+                let node = zk.list_children(&container).await.unwrap().remove(0);
+                let stat = zk.check_stat(&format!("{container}/{node}")).await.unwrap().unwrap();
+                assert_eq!(i64::from(guard.token()), stat.czxid << 8);
+                assert!(std::mem::replace(last, stat.czxid) < stat.czxid);
+                zxids.insert(stat.czxid);
+                guard.release().await.unwrap();
+            }
+            assert!(zxids.len() < 40, "{} writes for 59 names", zxids.len());
+        }
+        let nodes = zk.list_children(&format!("/{}", kit.namespace())).await.unwrap();
+        assert!(nodes.iter().all(|node| names.contains(node)), "{nodes:?}");
+    });
+}
+
+#[test]
+fn later_request_does_not_overtake_one_that_waits_for_its_batch() {
+    plain().run(async |kit| {
+        let (zk, client) = (raw(kit.servers()).await, kit.client("").await);
+        let container = format!("/{}/a", kit.namespace());
+        zk.mkdir(&container, &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
+        let reader = Request::new("a").with_mode(Mode::Shared).with_timeout(Duration::ZERO);
+        let (_other, first, second) =
+            tokio::join!(biased; client.lock("b"), client.try_lock("a"), client.acquire(reader));
+        assert!(first.as_ref().unwrap().is_some());
+        assert_eq!(second.unwrap_err().kind(), ErrorKind::Busy);
+    });
+}
+
+#[test]
+fn name_that_the_server_refuses_fails_no_other_of_its_batch() {
+    plain().run(async |kit| {
+        let (zk, client) = (raw(kit.servers()).await, kit.client("").await);
+        let root = format!("/{}", kit.namespace());
+        zk.mkdir(&root, &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
+        let read_only = CreateMode::Persistent.with_acls(Acls::anyone_read());
+        zk.create(&format!("{root}/n10"), b"", &read_only).await.unwrap();
+        let names: Vec<String> = (0..20).map(|number| format!("n{number}")).collect();
+        let outcomes = join_all(names.iter().map(|name| client.lock(name))).await;
+        for (name, outcome) in names.iter().zip(outcomes) {
+            let expected = (name == "n10").then_some(ErrorKind::PermissionDenied);
+            assert_eq!(outcome.err().map(|error| error.kind()), expected, "{name}");
+        }
+    });
+}
+
+/// From 3.8.4 on, the server refuses even to say whether such a node exists.
+#[test]
+fn waiter_follows_a_blocker_that_it_may_not_read() {
+    plain().run(async |kit| {
+        let (zk, client) = (raw(kit.servers()).await, kit.client("").await);
+        let container = format!("/{}/a", kit.namespace());
+        zk.mkdir(&container, &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
+        zk.auth("digest", b"theirs:s3cret").await.unwrap();
+        let private = CreateMode::EphemeralSequential.with_acls(Acls::creator_all());
+        let (_, number) = zk.create(&format!("{container}/lock-"), b"", &private).await.unwrap();
+
+        assert!(client.try_lock("a").await.unwrap().is_none());
+        let waiter = queued(&client, Request::new("a")).await;
+        zk.delete(&format!("{container}/lock-{number}"), None).await.unwrap();
+        drop(granted(waiter).await);
     });
 }

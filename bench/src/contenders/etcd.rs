@@ -1,17 +1,18 @@
 use async_trait::async_trait;
 use etcd_client::{KvClient, LockClient, LockOptions, PutOptions};
-use lock_core::driver::support::Target;
 
 use super::{Client, Contender, Locker};
+use crate::target::Target;
 
 /// Long enough for any measurement, since nothing renews it.
 const LEASE_SECONDS: i64 = 120;
 
 pub(super) async fn connect(contender: Contender, target: &Target) -> Box<dyn Client> {
-    let etcd = etcd_client::Client::connect([target.hosts[0].to_string()], None).await.unwrap();
+    let etcd =
+        etcd_client::Client::connect([target.url.hosts()[0].to_string()], None).await.unwrap();
     Box::new(Etcd {
         etcd,
-        namespace: target.settings.namespace.clone(),
+        namespace: target.namespace().to_owned(),
         floor: contender == Contender::Floor,
     })
 }

@@ -1,19 +1,21 @@
-//! Everything that is measured, behind one small interface. Other libraries' locks cannot make a
-//! `Guard`, so they cannot implement `DistributedLock` itself; every lock that does gets this one.
+//! Everything that is measured, behind one small interface. Other libraries' locks have no
+//! tokens, so they do not implement `DistributedLock` itself; every lock that does gets this one.
 
 mod etcd;
+mod kubernetes;
 mod redis;
+mod sql;
 mod zookeeper;
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use lock_core::{
-    DistributedLock, DistributedLockExt, Fairness, Guard, MemoryLock, Options,
-    driver::support::Scheme,
-};
+use lock_core::{Fairness, Guard, Mode, Options, Request, driver::Engine};
 
-use crate::stage::Running;
+use crate::{
+    stage::Running,
+    target::{Scheme, Target},
+};
 
 /// One task's way to a lock.
 #[async_trait]
@@ -56,13 +58,22 @@ pub(crate) enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Contender {
     Ours(Fairness),
+    OursShared,
+    /// Its guards are dropped, as zookeeper-client's must be.
+    OursDropped,
     Floor,
-    Rslock { retry: Duration },
+    Rslock {
+        retry: Duration,
+    },
     RedisSpin,
     ZkClientLock,
-    ZkFair { session_per_buyer: bool },
+    ZkFair {
+        session_per_buyer: bool,
+    },
     ZkUnfair,
     EtcdLockRpc,
+    /// `pg_advisory_lock`, `GET_LOCK` or `BEGIN IMMEDIATE`, on a pool of ten.
+    DatabaseLock,
 }
 
 impl Contender {
@@ -70,6 +81,9 @@ impl Contender {
         match self {
             Self::Ours(Fairness::Fair) => "lock-any fair",
             Self::Ours(_) => "lock-any unfair",
+            Self::OursShared => "lock-any shared",
+            Self::OursDropped => "lock-any dropped",
+            Self::DatabaseLock => "database's lock",
             Self::Floor => "floor",
             Self::Rslock { retry } => return format!("rslock, {retry:?} retry"),
             Self::RedisSpin => "SET NX spin loop",
@@ -84,9 +98,11 @@ impl Contender {
 
     pub(crate) fn role(self) -> Role {
         match self {
-            Self::Ours(_) => Role::Ours,
+            Self::Ours(_) | Self::OursShared | Self::OursDropped => Role::Ours,
             Self::Floor => Role::Floor,
-            Self::Rslock { .. } | Self::ZkClientLock | Self::EtcdLockRpc => Role::Peer,
+            Self::Rslock { .. } | Self::ZkClientLock | Self::EtcdLockRpc | Self::DatabaseLock => {
+                Role::Peer
+            }
             _ => Role::Recipe,
         }
     }
@@ -102,7 +118,11 @@ impl Contender {
 
     pub(crate) async fn connect(self, at: &Running) -> Box<dyn Client> {
         match (self, at.target.scheme) {
-            (Self::Ours(fairness), _) => ours(at, fairness).await,
+            (Self::Ours(_) | Self::OursShared | Self::OursDropped, _) => ours(self, at).await,
+            (_, Scheme::Postgres | Scheme::MySql | Scheme::Sqlite) => {
+                sql::connect(self, &at.target).await
+            }
+            (_, Scheme::Kubernetes) => kubernetes::connect(&at.target).await,
             (_, Scheme::ZooKeeper) => zookeeper::connect(self, &at.target).await,
             (_, Scheme::Etcd) => etcd::connect(self, &at.target).await,
             _ => redis::connect(self, &at.target).await,
@@ -110,34 +130,39 @@ impl Contender {
     }
 }
 
-async fn ours(at: &Running, fairness: Fairness) -> Box<dyn Client> {
-    let options =
-        Options::new().with_fairness(fairness).with_namespace(&at.target.settings.namespace);
-    match at.target.scheme {
-        Scheme::Memory => any_lock(MemoryLock::connect_with(&at.url, options).await),
-        Scheme::ZooKeeper => any_lock(lock_zk::ZkLock::connect_with(&at.url, options).await),
-        Scheme::Etcd => any_lock(lock_etcd::EtcdLock::connect_with(&at.url, options).await),
-        _ => any_lock(lock_redis::RedisLock::connect_with(&at.url, options).await),
-    }
+async fn ours(contender: Contender, at: &Running) -> Box<dyn Client> {
+    let fairness =
+        if let Contender::Ours(fairness) = contender { fairness } else { Fairness::Fair };
+    let options = Options::new().with_fairness(fairness).with_namespace(at.target.namespace());
+    let target = Target::parse(&at.url, options).unwrap();
+    let engine = Engine::connect_to(target.backend, &target.url).await;
+    let locks = Arc::new(Ours(engine.unwrap_or_else(|error| panic!("{error}"))));
+    Box::new(Cloning(move || ThroughTheTrait { locks: locks.clone(), contender, guard: None }))
 }
 
-fn any_lock(locks: lock_core::Result<impl DistributedLock>) -> Box<dyn Client> {
-    let locks = Arc::new(locks.unwrap_or_else(|error| panic!("{error}")));
-    Box::new(Cloning(move || ThroughTheTrait { locks: locks.clone(), guard: None }))
-}
+#[derive(Debug)]
+struct Ours(Engine);
 
-struct ThroughTheTrait<L> {
-    locks: Arc<L>,
+lock_core::wrap_engine!(Ours);
+
+struct ThroughTheTrait {
+    locks: Arc<dyn lock_core::DistributedLock>,
+    contender: Contender,
     guard: Option<Guard>,
 }
 
 #[async_trait]
-impl<L: DistributedLock> Locker for ThroughTheTrait<L> {
+impl Locker for ThroughTheTrait {
     async fn lock(&mut self, name: &str) {
-        self.guard = Some(L::lock(&self.locks, name).await.unwrap());
+        let mode =
+            if self.contender == Contender::OursShared { Mode::Shared } else { Mode::Exclusive };
+        self.guard = Some(self.locks.acquire(Request::new(name).with_mode(mode)).await.unwrap());
     }
 
     async fn unlock(&mut self) {
-        self.guard.take().unwrap().release().await.unwrap();
+        let guard = self.guard.take().unwrap();
+        if self.contender != Contender::OursDropped {
+            guard.release().await.unwrap();
+        }
     }
 }

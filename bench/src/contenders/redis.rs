@@ -1,21 +1,21 @@
 use std::{sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
-use lock_core::driver::support::Target;
 use redis::{IntoConnectionInfo, Script, aio::MultiplexedConnection, cmd, io::tcp::TcpSettings};
 use rslock::{Lock, LockManager};
 use tokio::{task::JoinHandle, time::sleep};
 
 use super::{Client, Cloning, Contender, Locker};
+use crate::target::Target;
 
 const TTL: Duration = Duration::from_secs(10);
 
 pub(super) async fn connect(contender: Contender, target: &Target) -> Box<dyn Client> {
-    let info = format!("redis://{}", target.hosts[0]).into_connection_info().unwrap();
+    let info = format!("redis://{}", target.url.hosts()[0]).into_connection_info().unwrap();
     let client =
         redis::Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)))
             .unwrap();
-    let prefix = format!("{}:", target.settings.namespace);
+    let prefix = format!("{}:", target.namespace());
     if let Contender::Rslock { retry } = contender {
         let mut manager = LockManager::from_clients(vec![client]);
         manager.set_retry(u32::MAX, retry);

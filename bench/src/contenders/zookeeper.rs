@@ -1,12 +1,12 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use lock_core::driver::support::Target;
 use zookeeper_client::{
     Acls, Client as Zk, CreateMode, CreateOptions, Error, LockOptions, LockPrefix, OwnedLockClient,
 };
 
 use super::{Client, Cloning, Contender, Locker};
+use crate::target::Target;
 
 const CONTAINER: CreateOptions<'static> = CreateMode::Container.with_acls(Acls::anyone_all());
 const EPHEMERAL: CreateOptions<'static> = CreateMode::Ephemeral.with_acls(Acls::anyone_all());
@@ -24,8 +24,8 @@ async fn session(hosts: &str) -> Option<Zk> {
 }
 
 pub(super) async fn connect(contender: Contender, target: &Target) -> Box<dyn Client> {
-    let hosts = target.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-    let root = format!("/{}", target.settings.namespace);
+    let hosts = target.url.hosts().iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+    let root = format!("/{}", target.namespace());
     let per_buyer = contender == Contender::ZkFair { session_per_buyer: true };
     let zk = if per_buyer { None } else { Some(session(&hosts).await.expect("no session")) };
     Box::new(Cloning(move || ZkLocker {

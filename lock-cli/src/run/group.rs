@@ -1,7 +1,6 @@
 //! The command, in a process group of its own so that its children can be ended with it.
 
 use std::{
-    env,
     ffi::OsString,
     io,
     os::unix::process::CommandExt,
@@ -11,6 +10,7 @@ use std::{
 
 use lock_any::Guard;
 use nix::{
+    errno::Errno,
     sys::{
         signal::{SigSet, Signal, Signal::*, killpg, raise},
         wait::{WaitPidFlag, WaitStatus, waitpid},
@@ -18,22 +18,13 @@ use nix::{
     unistd::{Pid, getpgrp},
 };
 use rustix::process::WaitOptions;
-use tokio::time::sleep;
+use tokio::{task::spawn_blocking, time::sleep};
 
-use super::{supervisor::Supervisor, terminal::Terminal};
-use crate::failure::Failure;
-
-/// `lockctl` itself, in a new process group.
-pub(super) fn helper(action: &str) -> io::Result<Command> {
-    // On Linux this works even if the file has been replaced during a long wait for the lock.
-    let mut command = Command::new(if cfg!(target_os = "linux") {
-        "/proc/self/exe".into()
-    } else {
-        env::current_exe()?
-    });
-    command.arg0("lockctl").arg(action).process_group(0);
-    Ok(command)
-}
+use super::{
+    helper::helper, orphans, supervisor::Supervisor, survivors::Survivors, terminal::Terminal,
+    witness::Witness,
+};
+use crate::{failure::Failure, text};
 
 /// The process that becomes the command. It first stops, until it is supervised and has the terminal.
 pub(crate) fn launch(command: &[OsString]) -> Failure {
@@ -57,9 +48,12 @@ pub(super) struct Group {
     /// The command, which leads the group.
     leader: Pid,
     supervisor: Supervisor,
+    witness: Witness,
     terminal: Option<Terminal>,
     /// The command is stopped, and goes on once the lock is known to be held.
     parked: bool,
+    /// The whole group has been sent TERM, by us or by whoever sent it to every process.
+    has_had_term: bool,
 }
 
 impl Group {
@@ -72,7 +66,14 @@ impl Group {
             .env("LOCK_TOKEN", guard.token().to_string());
         let leader = Pid::from_raw(launcher.spawn()?.id().cast_signed());
         let supervisor = Supervisor::start(leader).inspect_err(|_| _ = killpg(leader, SIGKILL))?;
-        let group = Self { leader, supervisor, terminal: Terminal::open(leader), parked: true };
+        let group = Self {
+            leader,
+            supervisor,
+            witness: Witness::start(),
+            terminal: Terminal::open(leader),
+            parked: true,
+            has_had_term: false,
+        };
         match waitpid(leader, Some(WaitPidFlag::WUNTRACED))? {
             WaitStatus::Stopped(..) => Ok(group),
             status => {
@@ -89,16 +90,39 @@ impl Group {
     pub(super) fn allow(&mut self, guard: &Guard) {
         self.supervisor.allow(guard);
         if std::mem::take(&mut self.parked) {
-            self.terminal.iter_mut().for_each(Terminal::offer);
+            if let Some(terminal) = &mut self.terminal {
+                terminal.offer();
+            }
             self.signal(SIGCONT);
         }
     }
 
-    pub(super) fn forward(&mut self, signal: Signal) {
+    /// What is done now and then while the command runs.
+    pub(super) fn tidy(&mut self) {
+        self.witness.look();
+        self.reap_orphans();
+    }
+
+    fn reap_orphans(&self) {
+        orphans::reap(&[Some(self.leader), Some(self.supervisor.pid()), self.witness.pid()]);
+    }
+
+    /// It may take up to `limit` to find out whether the command has got the signal already.
+    pub(super) async fn forward(&mut self, signal: Signal, limit: Duration) {
+        self.has_had_term |= signal == SIGTERM;
         match signal {
-            SIGCHLD => {}
+            SIGCHLD => self.reap_orphans(),
+            SIGTERM | SIGINT | SIGHUP | SIGQUIT if self.witness.also_got(signal, limit).await => {}
             SIGCONT => self.parked = true,
-            signal => self.signal(signal),
+            // Nobody waits for its effect, so a refusal is not worth a message.
+            SIGWINCH => self.signal(signal),
+            signal => {
+                if killpg(self.leader, signal) == Err(Errno::EPERM) {
+                    text::complain(&format!(
+                        "cannot forward {signal}, as lockctl may not signal the command; it goes on under the lock"
+                    ));
+                }
+            }
         }
     }
 
@@ -133,23 +157,47 @@ impl Group {
         Some(signal)
     }
 
-    /// TERM now, and KILL after `grace`, when this is dropped.
-    pub(super) async fn terminate(self, grace: Duration) {
-        let start = Instant::now();
+    /// TERM now, and KILL after `grace`. Returns what is still running after that.
+    pub(super) async fn terminate(self, grace: Duration) -> Option<Survivors> {
         if !grace.is_zero() {
             self.signal(SIGTERM);
+        }
+        self.kill_after(grace).await
+    }
+
+    /// As [`Self::terminate`], once the command has died of the signal `number`. What it started
+    /// gets no second TERM, which many take for "stop at once".
+    pub(super) async fn terminate_rest(mut self, number: u8, grace: Duration) -> Option<Survivors> {
+        let start = Instant::now();
+        // A TERM for every process may have reached the command before the witness.
+        let limit = if number == SIGTERM as u8 { grace / 2 } else { Duration::ZERO };
+        let has_had_term = self.has_had_term || self.witness.also_got(SIGTERM, limit).await;
+        let grace = grace.saturating_sub(start.elapsed());
+        if has_had_term { self.kill_after(grace).await } else { self.terminate(grace).await }
+    }
+
+    async fn kill_after(self, grace: Duration) -> Option<Survivors> {
+        let start = Instant::now();
+        if !grace.is_zero() {
             self.signal(SIGCONT);
         }
         while start.elapsed() < grace && killpg(self.leader, None).is_ok() {
             sleep(Duration::from_millis(5).min(grace)).await;
             let _ = waitpid(self.leader, Some(WaitPidFlag::WNOHANG));
+            self.reap_orphans();
         }
+        let leader = self.leader;
+        drop(self);
+        // On another thread, as the lock may still be held and need renewing.
+        spawn_blocking(move || Survivors::after_kill(leader)).await.expect("it does not panic")
     }
 
     /// The command has ended under the lock. What it left running in the background may stay.
     pub(super) fn dismiss(mut self) {
         self.supervisor.dismiss();
-        self.terminal.iter_mut().for_each(Terminal::keep_modes);
+        if let Some(terminal) = &mut self.terminal {
+            terminal.keep_modes();
+        }
     }
 
     fn signal(&self, signal: Signal) {

@@ -2,90 +2,89 @@
 //! lock can go to anyone else.
 
 mod group;
+mod helper;
+mod obtain;
+mod orphans;
+mod outcome;
 mod progress;
 mod signals;
 mod supervisor;
+mod survivors;
 mod terminal;
+mod witness;
 
-use std::time::{Duration, Instant};
+use std::{
+    ffi::OsString,
+    io,
+    time::{Duration, Instant},
+};
 
 use futures_util::FutureExt;
-use lock_any::{Client, Config, DistributedLock, ErrorKind, Guard, LockAdmin, Loss};
-use nix::sys::signal::Signal;
-use tokio::time::sleep;
+use lock_any::{Client, Config, ErrorKind, Guard, LockAdmin, Loss};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 pub(crate) use self::{group::launch, supervisor::supervise};
 use self::{
     group::{End, Group},
+    outcome::Outcome,
     signals::Signals,
 };
 use crate::{
-    arguments::Job,
-    failure::{Failure, LOST},
+    arguments::{Claim, Job},
+    failure::{Failure, LOST, TIMED_OUT},
+    runtime::block_on,
     text,
 };
 
+/// Longer waits are cut to this, since a timer cannot be set close to the clock's end.
+const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
 pub(crate) fn run(config: &Config, job: &Job) -> Result<u8, Failure> {
-    let mut signals = Signals::catch()?;
-    Ok(match crate::block_on(attempt(config, job, &mut signals))? {
-        Outcome::Exit(code) => code,
-        Outcome::Interrupted(signal) => {
-            signals::suffer(signal);
-            128 + signal as u8
-        }
-    })
+    let command = job.command().map_err(Failure::usage)?;
+    let (mut signals, request) = (Signals::catch()?, job.claim.request(job.keep_for));
+    let hold = async |client: &Client, guard, signals: &mut Signals| {
+        hold(client, guard, job, &command, signals).await
+    };
+    block_on(obtain::with_lock(config, &job.claim, request, &mut signals, hold))
+        .map(Outcome::exit_code)
 }
 
-enum Outcome {
-    Exit(u8),
-    /// `lockctl` itself is to die of this signal, so that a calling script stops too.
-    Interrupted(Signal),
-}
-
-async fn attempt(config: &Config, job: &Job, signals: &mut Signals) -> Result<Outcome, Failure> {
-    let client = tokio::select! {
-        client = config.connect() => client?,
-        signal = signals.interruption() => return Ok(Outcome::Interrupted(signal)),
+/// `lockctl acquire`: the hold outlives this process.
+pub(crate) fn acquire(config: &Config, claim: &Claim, keep_for: Duration) -> Result<u8, Failure> {
+    let (mut signals, request) = (Signals::catch()?, claim.request(Some(keep_for)));
+    let print = async |client: &Client, guard: Guard, _: &mut Signals| {
+        let problem = match text::print(&format!("{}\n", guard.token())) {
+            Ok(true) => return Ok(Outcome::Exit(0)),
+            Ok(false) => io::ErrorKind::BrokenPipe.into(),
+            Err(error) => error,
+        };
+        // Nobody has the token, so nobody would release the lock.
+        client.force_release(guard.name(), guard.token()).await?;
+        Err(io::Error::other(format!("cannot print the token, so the lock is not kept: {problem}"))
+            .into())
     };
-    let granted = tokio::select! {
-        granted = client.acquire(job.request()) => Ok(granted),
-        signal = signals.interruption() => Err(signal),
-        never = progress::show(&client, &job.name) => match never {},
-    };
-    let outcome = match granted {
-        Ok(Ok(guard)) => hold(&client, guard, job, signals).await,
-        Ok(Err(error)) if error.kind() == ErrorKind::Busy => {
-            Ok(Outcome::Exit(job.conflict_exit_code))
-        }
-        Ok(Err(error)) => Err(error.into()),
-        Err(signal) => Ok(Outcome::Interrupted(signal)),
-    };
-    // Whatever a server that is slow to answer still has of ours, it will expire.
-    let _ = tokio::time::timeout(Duration::from_secs(1), client.close()).await;
-    outcome
+    block_on(obtain::with_lock(config, claim, request, &mut signals, print)).map(Outcome::exit_code)
 }
 
 async fn hold(
     client: &Client,
     guard: Guard,
     job: &Job,
+    command: &[OsString],
     signals: &mut Signals,
 ) -> Result<Outcome, Failure> {
     let (granted, ttl) = (Instant::now(), client.ttl());
     let grace = (ttl / 10).min(Duration::from_secs(5));
-    let mut group = Group::start(&job.command, &guard)?;
-    let Some(end) = watch(&mut group, &guard, grace, signals).await else {
-        // After a forced release the lock has gone already, and the command gets the whole grace.
-        let revoked = guard.lost().now_or_never() == Some(Loss::Revoked);
-        group.terminate(if revoked { grace } else { grace.min(guard.valid_for()) }).await;
-        let cause =
-            if revoked { "was removed from the server" } else { "could not be renewed in time" };
-        return Err(Failure::new(
-            LOST,
-            format!("lock {:?} {cause}, so the command was ended", job.name),
-        ));
+    let mut group = Group::start(command, &guard)?;
+    let max_hold = job.max_hold.unwrap_or(CENTURY).min(CENTURY);
+    let watched = timeout(max_hold, watch(&mut group, &guard, grace, signals)).await;
+    let Ok(watched) = watched else { return Err(end_on_max_hold(group, guard, grace).await) };
+    let end = match watched {
+        Watched::Ended(end) => end,
+        Watched::Lost { exited } => {
+            return Err(end_on_loss(client, group, &guard, grace, exited).await);
+        }
     };
-    let mut rest = job.min_hold.unwrap_or_default().saturating_sub(granted.elapsed());
     let outcome = match end {
         End::Exited(code) => {
             group.dismiss();
@@ -94,16 +93,40 @@ async fn hold(
         End::Killed(number) => {
             let typed = group.typed_signal(number);
             // Its children may still be at work, and must not outlast the lock.
-            group.terminate(grace.min(guard.valid_for())).await;
-            rest = if typed.is_some() { Duration::ZERO } else { rest };
+            let grace = grace.min(guard.valid_for());
+            if let Some(survivors) = group.terminate_rest(number, grace).await {
+                text::complain(&format!(
+                    "the command died of a signal, and what it started may outlast lock {:?}: {survivors}",
+                    job.claim.name
+                ));
+            }
             typed.map_or(Outcome::Exit(128 + number), Outcome::Interrupted)
         }
     };
+    let min_hold = job.min_hold.unwrap_or_default().min(CENTURY);
+    let cut_short = |cause: String| {
+        let held = Duration::from_millis(granted.elapsed().as_millis() as u64);
+        let held = humantime::format_duration(held);
+        text::complain(&format!(
+            "--min-hold was cut short after {held}: lock {:?} {cause}",
+            job.claim.name
+        ));
+    };
+    let rest = min_hold.saturating_sub(granted.elapsed());
     if !rest.is_zero() {
+        let interruption = async {
+            match outcome {
+                Outcome::Interrupted(signal) => signal,
+                Outcome::Exit(_) => signals.interruption().await,
+            }
+        };
         tokio::select! {
             () = sleep(rest) => {}
-            _ = signals.interruption() => {}
-            _ = guard.lost() => return Ok(outcome),
+            signal = interruption => cut_short(format!("is released on {signal}")),
+            loss = guard.lost() => {
+                cut_short(describe(Some(loss)).to_owned());
+                return Ok(outcome);
+            }
         }
     }
     match guard.release().await {
@@ -114,27 +137,81 @@ async fn hold(
     Ok(outcome)
 }
 
-/// Returns how the command ended, or `None` once the lock has less than `grace` left.
+/// Ends the group, and says what became of the lock and of the command.
+async fn end_on_loss(
+    client: &Client,
+    group: Group,
+    guard: &Guard,
+    grace: Duration,
+    exited: bool,
+) -> Failure {
+    let loss = guard.lost().now_or_never();
+    let failure = client.last_failure().filter(|_| loss != Some(Loss::Revoked));
+    let failure = failure.map_or(String::new(), |failure| format!(" (last failure: {failure})"));
+    // After a forced release the lock has gone already, and the command gets the whole grace.
+    let grace = if loss == Some(Loss::Revoked) { grace } else { grace.min(guard.valid_for()) };
+    let fate = match group.terminate(grace).await {
+        Some(survivors) => format!("and the command could not be ended: {survivors}"),
+        None if exited => "and the command had exited by the time that was noticed".to_owned(),
+        None => "so the command was ended".to_owned(),
+    };
+    Failure::new(LOST, format!("lock {:?} {}, {fate}{failure}", guard.name(), describe(loss)))
+}
+
+/// Ends the group, and then releases the lock.
+async fn end_on_max_hold(group: Group, guard: Guard, grace: Duration) -> Failure {
+    let fate = match group.terminate(grace.min(guard.valid_for())).await {
+        Some(survivors) => format!("and the command could not be ended: {survivors}"),
+        None => "so the command was ended".to_owned(),
+    };
+    let message = format!("lock {:?} has reached its --max-hold, {fate}", guard.name());
+    if let Err(error) = guard.release().await {
+        text::complain(&error.to_string());
+    }
+    Failure::new(TIMED_OUT, message)
+}
+
+/// `None` is a guard that is about to run out.
+fn describe(loss: Option<Loss>) -> &'static str {
+    match loss {
+        Some(Loss::Revoked) => "was removed from the server",
+        _ => "could not be renewed in time",
+    }
+}
+
+enum Watched {
+    /// The command ended under the lock.
+    Ended(End),
+    /// The lock is lost or has less than the grace left. The command may have `exited` by itself.
+    Lost { exited: bool },
+}
+
 async fn watch(
     group: &mut Group,
     guard: &Guard,
     grace: Duration,
     signals: &mut Signals,
-) -> Option<End> {
+) -> Watched {
+    let mut ticks = interval(witness::LOOK_INTERVAL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let (end, left) = (group.poll(), guard.valid_for());
         // If the supervisor's time ran out while this process was stopped, it has killed the group.
         if !group.is_within_deadline() || left.is_zero() {
-            return None;
+            return Watched::Lost { exited: matches!(end, Some(End::Exited(_))) };
         }
-        if end.is_some() || left <= grace {
-            return end;
+        if let Some(end) = end {
+            return Watched::Ended(end);
+        }
+        if left <= grace {
+            return Watched::Lost { exited: false };
         }
         group.allow(guard);
         tokio::select! {
             () = sleep((left - grace).min(grace / 2)) => {}
+            _ = ticks.tick() => group.tidy(),
             _ = guard.lost() => {}
-            signal = signals.next() => group.forward(signal),
+            signal = signals.next() => group.forward(signal, grace / 2).await,
         }
     }
 }

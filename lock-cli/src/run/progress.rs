@@ -1,4 +1,4 @@
-//! Tells a person at a terminal what `lockctl` is waiting for.
+//! Tells what `lockctl` is waiting for.
 
 use std::{
     convert::Infallible,
@@ -28,16 +28,35 @@ impl Drop for Line {
 }
 
 pub(super) async fn show(client: &Client, name: &str) -> Infallible {
-    if !io::stderr().is_terminal() {
-        return std::future::pending().await;
+    if io::stderr().is_terminal() {
+        show_state(client, name).await
+    } else {
+        report_failures(client, name).await
     }
+}
+
+/// For a log, which should stay empty while all is well.
+async fn report_failures(client: &Client, name: &str) -> Infallible {
+    loop {
+        sleep(Duration::from_millis(500)).await;
+        if let Some(failure) = client.last_failure() {
+            text::complain(&format!("still waiting for {name:?}; last failure: {failure}"));
+            sleep(Duration::from_secs(30)).await;
+        }
+    }
+}
+
+async fn show_state(client: &Client, name: &str) -> Infallible {
     sleep(Duration::from_millis(250)).await;
     let line = Line;
     loop {
-        let state = client
-            .inspect(name)
-            .await
-            .map_or("the server does not answer".to_owned(), |status| describe(&status));
+        let state = match client.last_failure() {
+            Some(failure) => failure.to_string(),
+            None => {
+                let status = client.inspect(name).await;
+                status.map_or("the server does not answer".to_owned(), |status| describe(&status))
+            }
+        };
         line.set(&format!("waiting for {name}: {state}"));
         sleep(Duration::from_secs(1)).await;
     }

@@ -1,7 +1,7 @@
 //! Signals are blocked and waited for, not handled. That leaves their dispositions as they were, so
 //! the command ignores what `lockctl` was told to ignore, except for SIGCHLD.
 
-use std::{fs, io, sync::Arc, thread};
+use std::{fmt::Display, fs, io, sync::Arc, thread};
 
 use nix::sys::signal::{SigSet, Signal, Signal::*, raise};
 use tokio::sync::mpsc;
@@ -39,8 +39,9 @@ impl Signals {
     pub(super) async fn interruption(&mut self) -> Signal {
         loop {
             match self.next().await {
-                SIGTSTP => suffer(SIGTSTP),
-                SIGWINCH | SIGCONT | SIGCHLD => {}
+                SIGTSTP => act_by_default(SIGTSTP),
+                SIGCHLD => super::orphans::reap(&[]),
+                SIGWINCH | SIGCONT => {}
                 signal if is_ignored(signal) => {}
                 signal => return signal,
             }
@@ -50,15 +51,22 @@ impl Signals {
 
 /// Whether our parent has us ignore `signal`, as `nohup` does. Only Linux tells.
 fn is_ignored(signal: Signal) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal as u8 - 1) & 1 == 1)
+    signal_set("self", "SigIgn:") & bit(signal) != 0
+}
+
+/// One of the sets of signals that Linux shows for a process. It is empty elsewhere.
+pub(super) fn signal_set(process: impl Display, label: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let set = |line: &str| u64::from_str_radix(line.strip_prefix(label)?.trim(), 16).ok();
+    status.lines().find_map(set).unwrap_or(0)
+}
+
+pub(super) fn bit(signal: Signal) -> u64 {
+    1 << (signal as u8 - 1)
 }
 
 /// Lets `signal` do to this process what it would have done, had it not been caught.
-pub(super) fn suffer(signal: Signal) {
+pub(super) fn act_by_default(signal: Signal) {
     let only = SigSet::from(signal);
     let _ = raise(signal).and(only.thread_unblock()).and(only.thread_block());
 }

@@ -16,6 +16,9 @@ use nix::{
     unistd::Pid,
 };
 
+use super::survivors::Survivors;
+use crate::text;
+
 fn now() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::MAX, Duration::from)
 }
@@ -32,7 +35,13 @@ pub(crate) fn supervise(group: i32) -> u8 {
     while let Some(deadline) = next {
         next = deadlines.recv_timeout(deadline.saturating_sub(now())).ok();
     }
-    u8::from(killpg(Pid::from_raw(group), Signal::SIGKILL).is_err())
+    let group = Pid::from_raw(group);
+    let _ = killpg(group, Signal::SIGKILL);
+    let Some(survivors) = Survivors::after_kill(group) else { return 0 };
+    text::complain(&format!(
+        "the lock is no longer renewed, and the command could not be ended: {survivors}"
+    ));
+    1
 }
 
 /// `lockctl`'s side. Dropping it kills the group, unless it has been dismissed.
@@ -44,13 +53,13 @@ pub(super) struct Supervisor {
 
 impl Supervisor {
     pub(super) fn start(group: Pid) -> io::Result<Self> {
-        let mut command = super::group::helper("__supervise")?;
-        command
-            .arg(group.to_string())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+        let mut command = super::helper::helper("__supervise")?;
+        command.arg(group.to_string()).stdin(Stdio::piped()).stdout(Stdio::null());
         Ok(Self { process: command.spawn()?, group: Some(group), deadline: Duration::MAX })
+    }
+
+    pub(super) fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.id().cast_signed())
     }
 
     pub(super) fn is_within_deadline(&self) -> bool {

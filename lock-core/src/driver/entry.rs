@@ -1,23 +1,25 @@
 //! What the engine and a driver tell each other about entries.
 
 use std::{
-    collections::HashMap,
     fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
+use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Mode, lease::Lease};
+use crate::{Error, ErrorKind, Mode, Result, lease::Lease};
 
 /// Tells an entry from all others. It is chosen before any I/O, and shown as 16 hex digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct EntryId(pub(super) u64);
+pub struct EntryId(pub(crate) u64);
 
 impl EntryId {
     /// Reads what `Display` wrote.
@@ -33,6 +35,13 @@ impl fmt::Display for EntryId {
     }
 }
 
+/// For ids. It is not from a seeded generator, which a forked process would share with its parent.
+pub(crate) fn random() -> Result<u64> {
+    getrandom::u64().map_err(|error| {
+        Error::new(ErrorKind::Other, format!("the system gives no random numbers: {error}"))
+    })
+}
+
 /// One position in a name's queue on the server. Clones are the same entry.
 #[derive(Clone, Debug)]
 pub struct Entry(Arc<Inner>);
@@ -42,6 +51,7 @@ struct Inner {
     name: Arc<str>,
     id: EntryId,
     mode: Mode,
+    keep_for: Option<Duration>,
     place: OnceLock<Place>,
     in_doubt: AtomicBool,
     granted: AtomicBool,
@@ -49,9 +59,15 @@ struct Inner {
 }
 
 impl Entry {
-    pub(super) fn new(name: Arc<str>, id: EntryId, mode: Mode, lease: Arc<Lease>) -> Self {
+    pub(crate) fn new(
+        name: Arc<str>,
+        id: EntryId,
+        mode: Mode,
+        keep_for: Option<Duration>,
+        lease: Arc<Lease>,
+    ) -> Self {
         let (place, in_doubt, granted) = Default::default();
-        Self(Arc::new(Inner { name, id, mode, place, in_doubt, granted, lease }))
+        Self(Arc::new(Inner { name, id, mode, keep_for, place, in_doubt, granted, lease }))
     }
 
     /// The escaped name.
@@ -67,6 +83,17 @@ impl Entry {
     /// The entry's mode.
     pub fn mode(&self) -> Mode {
         self.0.mode
+    }
+
+    /// For how long [`Session::keep`](super::Session::keep) is to keep the entry once it is granted.
+    pub fn keep_for(&self) -> Option<Duration> {
+        self.0.keep_for
+    }
+
+    /// Whether `leave` must let the keep run its time. It is false if no caller got the guard, and
+    /// the keep is then withdrawn with the entry.
+    pub fn is_kept(&self) -> bool {
+        self.0.lease.is_kept()
     }
 
     /// What `join` returned, once it has succeeded.
@@ -85,19 +112,19 @@ impl Entry {
         self.0.granted.load(Ordering::Acquire)
     }
 
-    pub(super) fn set_granted(&self) {
+    pub(crate) fn set_granted(&self) {
         self.0.granted.store(true, Ordering::Release);
     }
 
-    pub(super) fn set_place(&self, place: Place) {
+    pub(crate) fn set_place(&self, place: Place) {
         self.0.place.get_or_init(|| place);
     }
 
-    pub(super) fn set_in_doubt(&self) {
+    pub(crate) fn set_in_doubt(&self) {
         self.0.in_doubt.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn lease(&self) -> &Arc<Lease> {
+    pub(crate) fn lease(&self) -> &Arc<Lease> {
         &self.0.lease
     }
 }
@@ -143,7 +170,7 @@ pub enum Wake {
 }
 
 /// The entries that a session answers for, from before their `join` until after their `leave`.
-pub(super) type Register = Arc<Mutex<HashMap<EntryId, Entry>>>;
+pub(crate) type Register = Arc<Mutex<HashMap<EntryId, Entry>>>;
 
 /// The entries to keep alive in one renewal.
 pub struct Roster {
@@ -153,7 +180,7 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub(super) fn take(register: &Register) -> Self {
+    pub(crate) fn take(register: &Register) -> Self {
         let taken_at = Instant::now();
         let entries = (register.lock().values())
             .filter(|entry| entry.lease().loss().is_none())
@@ -195,12 +222,18 @@ pub struct Renewal {
     pub gone: Vec<EntryId>,
     /// Entries for which `proven` does not hold. They keep their old deadline.
     pub unconfirmed: Vec<EntryId>,
+    /// Why some are unconfirmed, for messages.
+    pub failure: Option<Error>,
 }
+
+// It was released with these. The cause of its `failure` would take them away, but is only ever read.
+impl UnwindSafe for Renewal {}
+impl RefUnwindSafe for Renewal {}
 
 impl Renewal {
     /// A renewal that found and extended everything.
     pub fn new(proven: Instant) -> Self {
-        Self { proven, gone: Vec::new(), unconfirmed: Vec::new() }
+        Self { proven, gone: Vec::new(), unconfirmed: Vec::new(), failure: None }
     }
 }
 
@@ -218,11 +251,13 @@ pub struct Stored {
     pub record: Vec<u8>,
     /// For the driver's own use, to notice a change before it evicts.
     pub version: i64,
+    /// Whether the entry has a keep that has not run out.
+    pub kept: bool,
 }
 
 impl Stored {
-    /// An entry without a version.
+    /// An entry without a version or a keep.
     pub fn new(key: String, mode: Mode, sequence: u64, record: Vec<u8>) -> Self {
-        Self { key, mode, sequence, record, version: 0 }
+        Self { key, mode, sequence, record, version: 0, kept: false }
     }
 }

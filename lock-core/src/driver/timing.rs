@@ -8,39 +8,39 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-pub(super) fn renewal_interval(ttl: Duration) -> Duration {
+pub(crate) fn renewal_interval(ttl: Duration) -> Duration {
     ttl / 7
 }
 
 /// The margin covers clocks that run at different rates, and the time it takes to tell the holder.
-pub(super) fn deadline(proven: Instant, ttl: Duration) -> Instant {
+pub(crate) fn deadline(proven: Instant, ttl: Duration) -> Instant {
     proven + (ttl - ttl / 10)
 }
 
 /// How long a renewal or a reconnect may go unanswered before another connection is tried.
-pub(super) fn patience(ttl: Duration, request_timeout: Duration) -> Duration {
+pub(crate) fn renewal_timeout(ttl: Duration, request_timeout: Duration) -> Duration {
     (ttl / 8).max(Duration::from_millis(250)).min(request_timeout)
 }
 
 /// Pauses that double, with jitter, up to a fortieth of the TTL or half a second.
 #[derive(Debug)]
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     next: Duration,
     max: Duration,
 }
 
 impl Backoff {
-    pub(super) fn new(ttl: Duration) -> Self {
+    pub(crate) fn new(ttl: Duration) -> Self {
         let max = (ttl / 40).min(Duration::from_millis(500));
         Self { next: max / 32, max }
     }
 
-    pub(super) fn next(&mut self) -> Duration {
+    pub(crate) fn next(&mut self) -> Duration {
         self.next = (self.next * 2).min(self.max);
         self.next.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 
-    pub(super) async fn pause(&mut self) {
+    pub(crate) async fn pause(&mut self) {
         sleep(self.next()).await;
     }
 }

@@ -83,7 +83,14 @@ pub async fn evicted_holder_hands_nothing_on(kit: &Kit) {
         drop(soon(first).await.unwrap());
         let hung = soon(hung).await.unwrap();
         assert!(operator.force_release("a", hung.token()).await.unwrap());
-        let successor = operator.lock("a").await.unwrap();
+        let successor = tokio::select! {
+            successor = soon(operator.lock("a")) => successor.unwrap(),
+            // Now and then it has got an entry of its own first, which is no hand-over.
+            next = &mut next => {
+                assert!(i64::from(next.unwrap().token()) >> 8 > i64::from(hung.token()) >> 8);
+                continue;
+            }
+        };
         sleep(Duration::from_millis(20)).await;
         assert_eq!(hung.release().await.unwrap_err().kind(), ErrorKind::Lost);
         shows(&operator, "a", Some(1), 1).await;

@@ -69,6 +69,16 @@ pub async fn tokens_rise_from_one_client_to_the_next(kit: &Kit) {
     }
 }
 
+/// Otherwise the next renewal, which removes strays, would cover for a `leave` that does nothing.
+pub async fn release_has_freed_the_name_when_it_returns(kit: &Kit) {
+    let (client, other) = (kit.client("").await, kit.client("").await);
+    for mode in [Mode::Exclusive, Mode::Shared, Mode::Permit { limit: 2 }] {
+        client.acquire(Request::new("a").with_mode(mode)).await.unwrap().release().await.unwrap();
+        let next = other.try_lock("a").await.unwrap();
+        next.expect("the name is still taken after its release").release().await.unwrap();
+    }
+}
+
 pub async fn holder_and_waiter_outlive_several_ttls(kit: &Kit) {
     let (one, other) = (kit.client("ttl=2s").await, kit.client("ttl=2s").await);
     let (guard, reader) = (one.lock("a").await.unwrap(), one.lock_shared("b").await.unwrap());

@@ -1,4 +1,4 @@
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use lock_core::{DistributedLockExt, Request, Token};
 use nix::sys::signal::Signal;
@@ -36,8 +36,7 @@ pub async fn clients_that_die_together_cost_one_ttl(kit: &Kit) {
     drop(children);
     let killed = Instant::now();
     drop(granted(survivor).await);
-    // etcd looks for expired leases twice a second.
-    assert!(killed.elapsed() < TTL + Duration::from_secs(1), "it took {:?}", killed.elapsed());
+    assert!(killed.elapsed() < TTL + kit.expiry_granularity(), "it took {:?}", killed.elapsed());
 }
 
 pub async fn dead_reader_and_permit_holder_harm_nobody(kit: &Kit) {
@@ -67,7 +66,7 @@ pub async fn wall_clock_has_no_effect(kit: &Kit) {
         .token()
         .max(client.lock("behind").await.unwrap().token());
     let children = [("ahead", "+1h"), ("behind", "-1h")].map(|(name, offset)| {
-        let child = kit.child(SHORT, &["faketime", "-m", "--exclude-monotonic", "-f", offset]);
+        let child = kit.child_with_clock(SHORT, offset);
         child.say(&format!("lock {name}"));
         (name, child.expect("granted").parse::<Token>().unwrap(), child)
     });
@@ -82,11 +81,11 @@ pub async fn wall_clock_has_no_effect(kit: &Kit) {
 }
 
 pub async fn client_outlives_a_server_restart(kit: &Kit) {
-    let (servers, client) = (kit.servers(), kit.client(SHORT).await);
+    let client = kit.client(SHORT).await;
     let holder = client.lock("a").await.unwrap();
     let waiter = queued(&client, Request::new("a")).await;
-    servers.kill(0);
+    kit.kill_server();
     soon(holder.lost()).await;
-    servers.launch(0);
+    kit.launch_server();
     assert!(granted(waiter).await.token() > holder.token());
 }

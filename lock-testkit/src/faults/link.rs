@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Fairness, Loss, Request};
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Fairness, Loss, Mode, Request};
 use tokio::time::sleep;
 
 use super::{SHORT, TTL};
@@ -30,6 +30,21 @@ pub async fn black_holed_holder_loses_before_the_next_grant(kit: &Kit) {
     assert_eq!(other.inspect("a").await.unwrap().holders()[0].token(), Some(next.0.token()));
     next.0.release().await.unwrap();
     granted(again).await.release().await.unwrap();
+}
+
+/// This holds whatever the server does about the session, and whether or not requests reach it.
+pub async fn guard_does_not_outlive_a_ttl_without_an_answer(kit: &Kit) {
+    let mut holders = Vec::new();
+    for (name, outage) in ["cut", "frozen", "deaf"].into_iter().zip(OUTAGES) {
+        let (far, proxy) = kit.proxied();
+        let holder = far.client(SHORT).await.lock(name).await.unwrap();
+        outage(&proxy);
+        holders.push((holder, proxy));
+    }
+    sleep(TTL).await;
+    for (holder, _proxy) in holders {
+        assert!(!holder.is_held(), "{holder:?} was renewed without an answer from the server");
+    }
 }
 
 pub async fn waiter_whose_session_expired_is_never_granted(kit: &Kit) {
@@ -70,12 +85,15 @@ pub async fn join_whose_reply_is_lost_makes_one_entry(kit: &Kit) {
     let (far, proxy) = kit.proxied();
     let (client, other) = (far.client("").await, kit.client("").await);
     // It keeps ZooKeeper's container and Redis's script in place, so the first request is the join.
-    let reader = other.lock_shared("a").await.unwrap();
+    // On a store, that is so only for a name that is free.
+    let reader = if kit.is_store() { None } else { Some(other.lock_shared("a").await.unwrap()) };
     proxy.drop_replies();
     let asking = client.clone();
     let waiter = tokio::spawn(async move { asking.lock("a").await });
-    shows(&other, "a", Some(1), 1).await;
-    reader.release().await.unwrap();
+    shows(&other, "a", Some(1), usize::from(reader.is_some())).await;
+    if let Some(reader) = reader {
+        reader.release().await.unwrap();
+    }
     let token = other.inspect("a").await.unwrap().holders()[0].token();
     proxy.heal();
     let guard = granted(waiter).await;
@@ -92,7 +110,8 @@ pub async fn join_that_lands_after_its_withdrawal_is_removed(kit: &Kit) {
     let late = client.lock_timeout("a", Duration::from_millis(1)).await.unwrap_err();
     assert_eq!(late.kind(), ErrorKind::Unavailable);
     // This is sent only once the withdrawal has gone through, on a new connection.
-    assert!(client.try_lock("a").await.unwrap().is_none());
+    let reader = Request::new("a").with_mode(Mode::Shared).with_timeout(Duration::ZERO);
+    client.acquire(reader).await.unwrap().release().await.unwrap();
     proxy.heal();
     is_renewed(&witness, TTL * 2).await;
     is_renewed(&witness, TTL * 2).await;
@@ -104,8 +123,11 @@ pub async fn release_whose_reply_is_lost_succeeds(kit: &Kit) {
     let (far, proxy) = kit.proxied();
     let (client, other) = (far.client("").await, kit.client("").await);
     let holder = client.lock("a").await.unwrap();
+    proxy.delay(Duration::from_millis(100));
     proxy.drop_replies();
     let release = tokio::spawn(holder.release());
+    // On a store, a join that came first would fail the release's swap, and the next one needs a reply.
+    shows(&other, "a", Some(0), 0).await;
     let next = soon(other.lock("a")).await.unwrap();
     proxy.heal();
     soon(release).await.unwrap().unwrap();
@@ -165,7 +187,7 @@ pub async fn absent_or_silent_server_fails_connect(kit: &Kit) {
     let refusal = async || {
         let error = soon(kit.connect(url.clone())).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
-        assert!(error.to_string().contains(&address), "{error}");
+        assert!(error.to_string().contains(&address) || !url.contains(&address), "{error}");
         error.to_string()
     };
     proxy.freeze();
@@ -183,6 +205,7 @@ pub async fn idle_waiters_cost_only_renewals(kit: &Kit) {
     }
     let before = proxy.packets();
     sleep(Duration::from_secs(3)).await;
-    assert!(proxy.packets() - before <= 20, "{} packets", proxy.packets() - before);
-    assert_eq!(proxy.connections(), 1);
+    let (polls, connections) = if kit.is_store() { (15, 8) } else { (0, 1) };
+    assert!(proxy.packets() - before <= 20 + polls, "{} packets", proxy.packets() - before);
+    assert!(proxy.connections() <= connections, "{} connections", proxy.connections());
 }

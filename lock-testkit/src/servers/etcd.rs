@@ -1,15 +1,9 @@
-use std::process::Command;
+use std::{env, process::Command};
 
 use super::{Member, Recipe, Servers, figure};
 use crate::output_of;
 
 pub(super) struct Etcd;
-
-pub(super) fn cli(member: &Member) -> Command {
-    let mut etcdctl = Command::new("etcdctl");
-    etcdctl.env("ETCDCTL_API", "3").arg(format!("--endpoints={}", member.client.address()));
-    etcdctl
-}
 
 fn get(member: &Member, path: &str) -> Option<String> {
     member.ask(&format!("GET {path} HTTP/1.0\r\n\r\n"), false)
@@ -26,7 +20,7 @@ impl Recipe for Etcd {
             .map(|(id, m)| format!("m{id}={}", peer(m)))
             .collect();
         let mut clients = format!("http://{}", member.client.address());
-        let mut etcd = Command::new("etcd");
+        let mut etcd = Command::new(env::var_os("LOCK_TEST_ETCD_SERVER").unwrap_or("etcd".into()));
         if let Some((certificates, mutual)) = &servers.setup.tls {
             clients += &format!(",https://{}", member.tls.address());
             etcd.args([
@@ -64,6 +58,12 @@ impl Recipe for Etcd {
         etcd
     }
 
+    fn cli(&self, member: &Member) -> Command {
+        let mut etcdctl = Command::new("etcdctl");
+        etcdctl.env("ETCDCTL_API", "3").arg(format!("--endpoints={}", member.client.address()));
+        etcdctl
+    }
+
     fn is_leader(&self, member: &Member) -> Option<bool> {
         let metrics = get(member, "/metrics")?;
         let has_leader = figure(&metrics, "etcd_server_has_leader")? == 1;
@@ -78,8 +78,13 @@ impl Recipe for Etcd {
     }
 
     fn stored(&self, member: &Member) -> Option<u64> {
-        let fields =
-            output_of(cli(member).args(["get", "", "--prefix", "--limit=1", "--write-out=fields"]));
+        let fields = output_of(self.cli(member).args([
+            "get",
+            "",
+            "--prefix",
+            "--limit=1",
+            "--write-out=fields",
+        ]));
         figure(&fields, "\"Count\" :")
     }
 }

@@ -1,7 +1,12 @@
 //! Throw-away servers: free ports on 127.0.0.1, temporary folders, and stopped by process id.
 
+mod backend;
 mod etcd;
+mod kubernetes;
+mod mysql;
+mod postgres;
 mod redis;
+mod sqlite;
 mod zookeeper;
 
 use std::{
@@ -9,7 +14,7 @@ use std::{
     io::{Read, Write},
     net::{Shutdown, TcpStream},
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Stdio,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -19,55 +24,9 @@ use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+pub use self::backend::Backend;
+use self::backend::Recipe;
 use crate::{Certificates, Port, Process, Proxy};
-
-/// A kind of server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Backend {
-    /// Debian's `zookeeper`, or the class path in `LOCK_TEST_ZK_CLASSPATH`.
-    ZooKeeper,
-    /// `redis-server`, or the program in `LOCK_TEST_REDIS_SERVER`.
-    Redis,
-    /// Three masters, of the same program.
-    RedisCluster,
-    /// A master, a replica and three Sentinels, in that order. The master is called `main`.
-    RedisSentinel,
-    /// `etcd`.
-    Etcd,
-}
-
-impl Backend {
-    /// The scheme of its URLs.
-    pub fn scheme(self) -> &'static str {
-        match self {
-            Self::ZooKeeper => "zk",
-            Self::Redis => "redis",
-            Self::RedisCluster => "redis+cluster",
-            Self::RedisSentinel => "redis+sentinel",
-            Self::Etcd => "etcd",
-        }
-    }
-
-    fn recipe(self) -> &'static dyn Recipe {
-        match self {
-            Self::ZooKeeper => &zookeeper::ZooKeeper,
-            Self::Redis | Self::RedisCluster | Self::RedisSentinel => &redis::Redis,
-            Self::Etcd => &etcd::Etcd,
-        }
-    }
-}
-
-/// How to run one kind of server, and to ask it things without a lock client.
-trait Recipe {
-    fn command(&self, servers: &Servers, member: usize) -> Command;
-    /// Joins the members up, once all have started.
-    fn form(&self, _servers: &Servers) {}
-    /// `None` while it does not serve.
-    fn is_leader(&self, member: &Member) -> Option<bool>;
-    fn requests(&self, member: &Member) -> Option<u64>;
-    fn stored(&self, member: &Member) -> Option<u64>;
-}
 
 /// What to start.
 #[derive(Clone, Debug)]
@@ -75,6 +34,7 @@ trait Recipe {
 pub struct Setup {
     backend: Backend,
     members: usize,
+    replicas: usize,
     config: Vec<String>,
     tls: Option<(Arc<Certificates>, bool)>,
     stock: bool,
@@ -87,11 +47,14 @@ impl Setup {
         let members = match backend {
             Backend::RedisCluster => 3,
             Backend::RedisSentinel => 5,
+            Backend::PgBouncer | Backend::Kubernetes => 2,
+            Backend::Sqlite => 0,
             _ => 1,
         };
         Self {
             backend,
             members,
+            replicas: usize::from(backend == Backend::RedisSentinel),
             config: Vec::new(),
             tls: None,
             stock: false,
@@ -105,7 +68,16 @@ impl Setup {
         self
     }
 
-    /// Adds a line to the configuration file; for etcd, a flag.
+    /// How many replicas each Redis master has: by default one under Sentinel, and none in a Cluster.
+    /// In a Cluster, member `m` starts as a replica of member `m % 3`.
+    pub fn replicas(mut self, replicas: usize) -> Self {
+        let replicated = matches!(self.backend, Backend::RedisSentinel | Backend::RedisCluster);
+        assert!(replicated, "{:?} has no replicas", self.backend);
+        self.replicas = replicas;
+        self
+    }
+
+    /// Adds a line to the configuration file; for etcd, MySQL and Kubernetes, a flag.
     pub fn config(mut self, line: &str) -> Self {
         self.config.push(line.to_owned());
         self
@@ -138,17 +110,32 @@ impl Setup {
         let member = |index| {
             let home = folder.path().join(format!("{index}"));
             fs::create_dir(&home).unwrap();
-            let [client, tls, peer, election] = [(); 4].map(|()| Port::reserve());
+            let (client, peer) = Port::reserve_with_bus();
+            let (tls, election) = Port::reserve_with_bus();
             Member { process: Mutex::new(None), home, client, tls, peer, election }
         };
-        let members: Vec<Member> = (0..self.members).map(member).collect();
+        let members: Vec<Member> = (0..self.processes()).map(member).collect();
         let proxied = members.iter().filter(|_| self.proxied_follower);
         let peer_proxies = proxied.map(|member| Proxy::to(&member.peer.address())).collect();
-        let servers = Servers { setup: self, members, peer_proxies, _folder: folder };
+        let servers = Servers { setup: self, members, peer_proxies, folder };
+        servers.recipe().prepare(&servers);
         (0..servers.members.len()).for_each(|member| servers.launch(member));
         servers.wait_until_serving();
         servers.recipe().form(&servers);
         servers
+    }
+
+    fn processes(&self) -> usize {
+        match self.backend {
+            Backend::RedisCluster => self.members * (1 + self.replicas),
+            // `members` includes one replica.
+            Backend::RedisSentinel => self.members - 1 + self.replicas,
+            _ => self.members,
+        }
+    }
+
+    fn first_sentinel(&self) -> usize {
+        1 + self.replicas
     }
 }
 
@@ -187,7 +174,15 @@ pub struct Servers {
     setup: Setup,
     members: Vec<Member>,
     peer_proxies: Vec<Proxy>,
-    _folder: TempDir,
+    folder: TempDir,
+}
+
+impl Drop for Servers {
+    fn drop(&mut self) {
+        for member in 0..self.members.len() {
+            self.kill(member);
+        }
+    }
 }
 
 impl Servers {
@@ -201,22 +196,39 @@ impl Servers {
         self.setup.backend
     }
 
-    /// The lock URL, without settings.
+    /// The lock URL, with no settings but those that it needs.
     pub fn url(&self) -> String {
-        self.url_of(self.addresses())
+        self.recipe().url(self, &self.addresses())
     }
 
     /// As [`Self::url`], for the TLS ports.
     #[doc(hidden)]
     pub fn tls_url(&self) -> String {
-        self.url_of(self.members.iter().map(|member| member.tls.address()).collect())
+        let addresses: Vec<_> = self.members.iter().map(|member| member.tls.address()).collect();
+        self.recipe().url(self, &addresses)
     }
 
-    fn url_of(&self, addresses: Vec<String>) -> String {
-        match self.backend() {
-            Backend::RedisSentinel => format!("redis+sentinel://{}/main", addresses[2..].join(",")),
-            backend => format!("{}://{}", backend.scheme(), addresses.join(",")),
-        }
+    /// A proxy in front of each member, and the lock URL that leads through them.
+    ///
+    /// Where a Sentinel or a Cluster node names a member, these proxies put in the address of that
+    /// member's proxy. So a client of this URL reaches no server directly, while the servers and
+    /// other clients do not notice its faults. Each call makes new proxies.
+    pub fn proxied(&self) -> (String, Vec<Proxy>) {
+        // Clients of a store reach only the first member.
+        let reached = if self.backend().is_store() { 1 } else { usize::MAX };
+        let ports: Vec<Port> = self.members.iter().take(reached).map(|_| Port::reserve()).collect();
+        let pairs = self.members.iter().zip(&ports);
+        let rewrites: Vec<_> = match self.backend() {
+            Backend::RedisSentinel | Backend::RedisCluster => {
+                pairs.flat_map(|(member, proxy)| redis::rewrites(&member.client, proxy)).collect()
+            }
+            _ => Vec::new(),
+        };
+        let proxies: Vec<Proxy> = (self.addresses().iter().zip(ports))
+            .map(|(server, port)| Proxy::rewriting(port, server, rewrites.clone()))
+            .collect();
+        let addresses: Vec<_> = proxies.iter().map(Proxy::address).collect();
+        (self.recipe().url(self, &addresses), proxies)
     }
 
     /// Each member's `127.0.0.1:port`.
@@ -236,9 +248,11 @@ impl Servers {
         &self.peer_proxies
     }
 
-    /// Kills a member. Redis keeps nothing; the others keep their data.
+    /// Kills a member. Redis keeps its role and no data; the others keep their data.
     pub fn kill(&self, member: usize) {
-        self.members[member].process.lock().take();
+        if let Some(process) = self.members[member].process.lock().take() {
+            self.recipe().kill(process);
+        }
     }
 
     /// Starts a member that was killed, without waiting for it.
@@ -260,7 +274,7 @@ impl Servers {
             .process
             .lock()
             .iter()
-            .for_each(|process| process.signal(Signal::SIGSTOP));
+            .for_each(|process| process.signal_with_children(Signal::SIGSTOP));
     }
 
     /// Lets a frozen member go on.
@@ -269,13 +283,19 @@ impl Servers {
             .process
             .lock()
             .iter()
-            .for_each(|process| process.signal(Signal::SIGCONT));
+            .for_each(|process| process.signal_with_children(Signal::SIGCONT));
     }
 
     /// Blocks until every member serves.
     pub fn wait_until_serving(&self) {
         for member in &self.members {
             self.wait_for(member, "serve", || self.recipe().is_leader(member).is_some());
+            // ZooKeeper opens it only after the plain port.
+            if self.setup.tls.is_some() && self.backend() == Backend::ZooKeeper {
+                self.wait_for(member, "serve TLS", || {
+                    TcpStream::connect(member.tls.address()).is_ok()
+                });
+            }
         }
     }
 
@@ -296,17 +316,21 @@ impl Servers {
         members.filter_map(|member| redis::calls(member, commands)).sum()
     }
 
+    pub(crate) fn redis_commands(&self) -> u64 {
+        let members = self.members.iter().filter(|_| self.backend().scheme().starts_with("redis"));
+        members.filter_map(redis::commands).sum()
+    }
+
     /// How many keys or nodes the first member stores.
     pub fn stored(&self) -> u64 {
         self.recipe().stored(&self.members[0]).expect("the server does not answer")
     }
 
-    /// Runs the server's own command-line client (`redis-cli`, `etcdctl`) against a member.
+    /// Runs the server's own command-line client against a member: `redis-cli` or `etcdctl` with
+    /// these arguments, `psql` or `mariadb` with this one statement, or `curl` as Kubernetes's
+    /// administrator.
     pub fn cli(&self, member: usize, arguments: &[&str]) -> String {
-        let member = &self.members[member];
-        let mut command =
-            if self.backend() == Backend::Etcd { etcd::cli(member) } else { redis::cli(member) };
-        crate::output_of(command.args(arguments))
+        crate::output_of(self.recipe().cli(&self.members[member]).args(arguments))
     }
 
     fn recipe(&self) -> &'static dyn Recipe {

@@ -1,14 +1,9 @@
 use std::{env, fs, process::Command};
 
 use super::{Backend, Member, Recipe, Servers, figure};
+use crate::{Port, proxy::Rewrite};
 
 pub(super) struct Redis;
-
-pub(super) fn cli(member: &Member) -> Command {
-    let mut cli = Command::new("redis-cli");
-    cli.args(["-h", "127.0.0.1", "-p", &member.client.to_string()]);
-    cli
-}
 
 fn ask(member: &Member, command: &str) -> Option<String> {
     member.ask(&format!("{command}\r\n"), true)
@@ -29,11 +24,35 @@ pub(super) fn calls(member: &Member, commands: &[&str]) -> Option<u64> {
     Some(commands.iter().filter_map(calls).sum())
 }
 
+pub(super) fn commands(member: &Member) -> Option<u64> {
+    figure(&ask(member, "INFO stats")?, "total_commands_processed:")
+}
+
+/// Puts `proxy` for `server` wherever Redis names a node. All our ports have five digits.
+pub(super) fn rewrites(server: &Port, proxy: &Port) -> [Rewrite; 5] {
+    let separators = [
+        "\r\n$5\r\n",               // SENTINEL GET-MASTER-ADDR-BY-NAME
+        "\r\n$4\r\nport\r\n$5\r\n", // SENTINEL MASTER
+        " ",                        // +switch-master
+        "\r\n:",                    // CLUSTER SLOTS
+        ":",                        // MOVED, ASK and CLUSTER NODES
+    ];
+    separators.map(|separator| Rewrite {
+        from: format!("127.0.0.1{separator}{server}"),
+        to: format!("127.0.0.1{separator}{proxy}"),
+    })
+}
+
+/// With TLS, the members also use it among themselves, and announce that port.
+fn peer_port<'a>(servers: &Servers, member: &'a Member) -> &'a Port {
+    if servers.setup.tls.is_some() { &member.tls } else { &member.client }
+}
+
 impl Recipe for Redis {
     fn command(&self, servers: &Servers, index: usize) -> Command {
         let (setup, member, master) =
-            (&servers.setup, &servers.members[index], &servers.members[0].client);
-        let sentinel = setup.backend == Backend::RedisSentinel && index >= 2;
+            (&servers.setup, &servers.members[index], peer_port(servers, &servers.members[0]));
+        let sentinel = setup.backend == Backend::RedisSentinel && index >= setup.first_sentinel();
         let mut config = vec![format!("bind 127.0.0.1\nport {}", member.client)];
         if sentinel {
             config.push(format!("sentinel monitor main 127.0.0.1 {master} 2"));
@@ -42,13 +61,17 @@ impl Recipe for Redis {
                     .to_owned(),
             );
         } else {
-            config.push("save \"\"\nrepl-diskless-sync-delay 0".to_owned());
+            config.push("save \"\"\nrepl-diskless-sync-delay 0\nrdb-del-sync-files yes".to_owned());
         }
-        match (setup.backend, index) {
-            (Backend::RedisSentinel, 1) => config.push(format!("replicaof 127.0.0.1 {master}")),
-            (Backend::RedisCluster, _) => {
-                config.push(format!("cluster-enabled yes\ncluster-port {}", member.peer))
+        match setup.backend {
+            Backend::RedisSentinel if index > 0 && !sentinel => {
+                config.push(format!("replicaof 127.0.0.1 {master}"));
             }
+            Backend::RedisCluster if setup.replicas > 0 => config.push(
+                "cluster-enabled yes\ncluster-node-timeout 1500\ncluster-replica-validity-factor 0"
+                    .to_owned(),
+            ),
+            Backend::RedisCluster => config.push("cluster-enabled yes".to_owned()),
             _ => {}
         }
         if let Some((certificates, mutual)) = &setup.tls {
@@ -57,57 +80,49 @@ impl Recipe for Redis {
                 format!("tls-cert-file {}", certificates.path("server.crt")),
                 format!("tls-key-file {}", certificates.path("server.key")),
                 format!("tls-ca-cert-file {}", certificates.path("ca.crt")),
+                format!(
+                    "tls-replication yes\ntls-cluster {}",
+                    if setup.backend == Backend::RedisCluster { "yes" } else { "no" }
+                ),
                 format!("tls-auth-clients {}", if *mutual { "yes" } else { "no" }),
             ]);
         }
         config.extend(
             setup.config.iter().filter(|line| sentinel || !line.starts_with("sentinel")).cloned(),
         );
-        fs::write(member.home.join("redis.conf"), config.join("\n")).unwrap();
+        // Sentinel records the outcome of a failover in these files, so a restart keeps them.
+        let file = member.home.join("redis.conf");
+        if setup.backend != Backend::RedisSentinel || !file.exists() {
+            fs::write(&file, config.join("\n")).unwrap();
+        }
         let mut server =
             Command::new(env::var_os("LOCK_TEST_REDIS_SERVER").unwrap_or("redis-server".into()));
-        server.arg(member.home.join("redis.conf")).args(sentinel.then_some("--sentinel"));
+        server.arg(file).args(sentinel.then_some("--sentinel"));
         server
     }
 
-    fn form(&self, servers: &Servers) {
-        let members = &servers.members;
+    fn url(&self, servers: &Servers, addresses: &[String]) -> String {
         match servers.backend() {
-            Backend::RedisCluster => {
-                for (index, member) in members.iter().enumerate() {
-                    let [first, end] =
-                        [index, index + 1].map(|share| share * 16384 / members.len());
-                    ask(member, &format!("CLUSTER ADDSLOTSRANGE {first} {}", end - 1));
-                    ask(member, &format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
-                }
-                for (member, other) in members.iter().zip(members.iter().cycle().skip(1)) {
-                    ask(member, &format!("CLUSTER MEET 127.0.0.1 {} {}", other.client, other.peer));
-                }
-                for member in members {
-                    servers.wait_for(member, "join the cluster", || {
-                        says(member, "CLUSTER INFO", "cluster_state:ok") == 1
-                    });
-                }
-            }
             Backend::RedisSentinel => {
-                // A master streams to a new replica only after that has acknowledged the snapshot.
-                let replicating = || says(&members[0], "INFO replication", "state=online") == 1;
-                servers.wait_for(&members[1], "replicate", replicating);
-                servers.cli(0, &["PUBLISH", "lock-testkit", "hello"]);
-                servers.wait_for(&members[1], "catch up", || {
-                    servers.cli(0, &["WAIT", "1", "100"]) == "1"
-                });
-                for sentinel in &members[2..] {
-                    // It would look for replicas only every ten seconds. Much less than one would be too
-                    // little: it promotes no replica whose report is three periods old, and asks one that
-                    // has lost its master once a second.
-                    ask(sentinel, "SENTINEL DEBUG info-period 1000 publish-period 200");
-                    servers.wait_for(sentinel, "find the others", || {
-                        says(sentinel, "SENTINEL REPLICAS main", "\nok\r") == 1
-                            && says(sentinel, "INFO sentinel", "sentinels=3") == 1
-                    });
-                }
+                format!(
+                    "redis+sentinel://{}/main",
+                    addresses[servers.setup.first_sentinel()..].join(",")
+                )
             }
+            backend => format!("{}://{}", backend.scheme(), addresses.join(",")),
+        }
+    }
+
+    fn cli(&self, member: &Member) -> Command {
+        let mut cli = Command::new("redis-cli");
+        cli.args(["-h", "127.0.0.1", "-p", &member.client.to_string()]);
+        cli
+    }
+
+    fn form(&self, servers: &Servers) {
+        match servers.backend() {
+            Backend::RedisCluster => form_cluster(servers),
+            Backend::RedisSentinel => form_sentinels(servers),
             _ => {}
         }
     }
@@ -126,4 +141,76 @@ impl Recipe for Redis {
     fn stored(&self, member: &Member) -> Option<u64> {
         figure(&ask(member, "DBSIZE")?, ":")
     }
+}
+
+fn form_cluster(servers: &Servers) {
+    let members = &servers.members;
+    let (masters, replicas) = members.split_at(servers.setup.members);
+    for (index, master) in masters.iter().enumerate() {
+        let [first, end] = [index, index + 1].map(|share| share * 16384 / masters.len());
+        // Redis 6.2 has no ADDSLOTSRANGE, and an inline command has at most 64 KiB.
+        let slots: Vec<String> = (first..end).map(|slot| slot.to_string()).collect();
+        for slots in slots.chunks(8192) {
+            ask(master, &format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
+        }
+    }
+    for (index, member) in members.iter().enumerate() {
+        ask(member, &format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
+    }
+    for (index, member) in members.iter().enumerate() {
+        for other in &members[..index] {
+            ask(member, &format!("CLUSTER MEET 127.0.0.1 {}", peer_port(servers, other)));
+        }
+    }
+    for member in members {
+        servers.wait_for(member, "join the cluster", || {
+            says(member, "CLUSTER INFO", "cluster_state:ok") == 1
+        });
+    }
+    for (index, replica) in replicas.iter().enumerate() {
+        let master = servers.cli(index % masters.len(), &["CLUSTER", "MYID"]);
+        servers.wait_for(replica, "take its master", || {
+            says(replica, &format!("CLUSTER REPLICATE {master}"), "+OK") == 1
+        });
+    }
+    for master in 0..masters.len() {
+        wait_for_replicas(servers, master);
+    }
+    for member in members {
+        servers.wait_for(member, "learn of the replicas", || {
+            says(member, "CLUSTER NODES", "slave") == replicas.len()
+        });
+    }
+}
+
+fn form_sentinels(servers: &Servers) {
+    wait_for_replicas(servers, 0);
+    let sentinels = &servers.members[servers.setup.first_sentinel()..];
+    for sentinel in sentinels {
+        // It would look for replicas only every ten seconds, as Redis 6.2 does, which refuses this.
+        // Much less than one would be too little: it promotes no replica whose report is three
+        // periods old, and asks one that has lost its master once a second.
+        ask(sentinel, "SENTINEL DEBUG info-period 1000 publish-period 200");
+    }
+    for sentinel in sentinels {
+        servers.wait_for(sentinel, "find the others", || {
+            says(sentinel, "SENTINEL REPLICAS main", "\nok\r") == servers.setup.replicas
+                && says(sentinel, "INFO sentinel", &format!("sentinels={}", sentinels.len())) == 1
+        });
+    }
+}
+
+/// A master streams to a new replica only after that has acknowledged the snapshot, so being online
+/// is not enough. Nor is `WAIT`, which waits only for the writes of its own connection.
+fn wait_for_replicas(servers: &Servers, index: usize) {
+    let (master, replicas) = (&servers.members[index], servers.setup.replicas);
+    let info = || ask(master, "INFO replication").unwrap_or_default();
+    servers.wait_for(master, "replicate", || info().matches("state=online").count() == replicas);
+    ask(master, "PUBLISH lock-testkit hello");
+    let written = figure(&info(), "master_repl_offset:");
+    servers.wait_for(master, "hear from its replicas", || {
+        let info = info();
+        let offsets = info.split(',').filter_map(|field| figure(field, "offset="));
+        offsets.filter(|offset| Some(*offset) >= written).count() == replicas
+    });
 }

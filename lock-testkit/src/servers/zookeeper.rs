@@ -16,6 +16,8 @@ impl Recipe for ZooKeeper {
             "clientPortAddress=127.0.0.1\nadmin.enableServer=false\n4lw.commands.whitelist=srvr"
                 .to_owned(),
         ];
+        // All of a test's clients come from one address.
+        config.push("maxClientCnxns=0".to_owned());
         config.push(match setup.stock {
             true => "tickTime=2000\ninitLimit=10\nsyncLimit=5".to_owned(),
             false => "tickTime=200\ninitLimit=25\nsyncLimit=5\nmaxSessionTimeout=60000".to_owned(),
@@ -53,10 +55,7 @@ impl Recipe for ZooKeeper {
         ]);
         if !setup.stock {
             java.args(["-XX:TieredStopAtLevel=1", "-Dznode.container.checkIntervalMs=500"]);
-            java.args([
-                "-Dznode.container.maxPerMinute=100000000",
-                "-Dzookeeper.preAllocSize=1024",
-            ]);
+            java.arg("-Dzookeeper.preAllocSize=1024");
             java.arg("-Dzookeeper.fastleader.maxNotificationInterval=400");
         }
         java.args([

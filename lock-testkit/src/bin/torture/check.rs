@@ -3,15 +3,13 @@
 use std::{collections::BTreeMap, fmt};
 
 use crate::{
-    TTL,
     history::{History, Hold},
+    worker::NAMES,
 };
 
 #[derive(Debug, Default)]
 pub(crate) struct Report {
     figures: Vec<(&'static str, String)>,
-    /// Conflicts that a server's loss of live entries explains.
-    excused: u64,
     pub(crate) violations: Vec<(&'static str, String)>,
 }
 
@@ -21,42 +19,53 @@ pub(crate) fn check(history: &History) -> Report {
     history.holds.iter().for_each(|hold| by_name.entry(&hold.name).or_default().push(hold));
     for holds in by_name.values_mut() {
         holds.sort_by_key(|hold| hold.valid.start);
-        check_name(history, holds, &mut report);
+        check_name(holds, &mut report);
     }
     for (name, counter) in
         history.counters.iter().filter(|(_, counter)| counter.value != counter.writes)
     {
         report.violations.push(("lost update", format!("{name}: {counter:?}")));
     }
-    let counters = || history.counters.values();
-    report.figures = vec![
-        ("faults", format!("{} {:?}", history.faults.values().sum::<u64>(), history.faults)),
-        ("grants", history.holds.len().to_string()),
-        ("guards lost", history.losses.to_string()),
-        ("writes accepted", counters().map(|counter| counter.writes).sum::<u64>().to_string()),
-        (
-            "stale tokens refused",
-            counters().map(|counter| counter.refusals).sum::<u64>().to_string(),
-        ),
-        ("conflicts under the stated exceptions", report.excused.to_string()),
-    ];
+    report.figures = figures(history);
     report
 }
 
+/// What shows whether the run put the lock to the test.
+fn figures(history: &History) -> Vec<(&'static str, String)> {
+    let holds: Vec<&Hold> =
+        history.holds.iter().filter(|hold| NAMES.contains(&&*hold.name)).collect();
+    let mut kinds: BTreeMap<&str, u64> = BTreeMap::new();
+    let (mut struck, mut outlasted) = (0, 0);
+    for fault in &history.faults {
+        *kinds.entry(fault.kind).or_default() += 1;
+        let held = holds.iter().filter(|hold| hold.valid.contains(&fault.during.start));
+        if let Some(last_end) = held.map(|hold| hold.valid.end).max() {
+            struck += 1;
+            outlasted += u64::from(last_end > fault.during.end);
+        }
+    }
+    let writes: u64 = history.counters.values().map(|counter| counter.writes).sum();
+    let refusals: u64 = history.counters.values().map(|counter| counter.refusals).sum();
+    vec![
+        ("faults", format!("{} {kinds:?}", history.faults.len())),
+        ("faults that struck while a guard was held", struck.to_string()),
+        ("faults that a guard outlasted", outlasted.to_string()),
+        ("grants", holds.len().to_string()),
+        ("grants to bystanders", format!("{} in {:?}", history.bystander_grants, history.bursts)),
+        ("guards lost", history.losses.to_string()),
+        ("writes accepted", writes.to_string()),
+        ("stale tokens refused", refusals.to_string()),
+    ]
+}
+
 /// `holds` are in the order of their grants.
-fn check_name(history: &History, holds: &[&Hold], report: &mut Report) {
+fn check_name(holds: &[&Hold], report: &mut Report) {
     let mut valid: Vec<&Hold> = Vec::new();
     // The holds with the greatest token so far: among all, and among the exclusive.
     let (mut top, mut top_exclusive): (Option<&Hold>, Option<&Hold>) = (None, None);
     for &hold in holds {
         let mut found = |kind, others: &[&Hold]| {
-            let stale =
-                others.iter().chain([&hold]).min_by_key(|other| other.token).unwrap_or(&hold);
-            if survived_a_wipe(history, stale, hold) {
-                report.excused += 1;
-            } else {
-                report.violations.push((kind, format!("{hold:?} against {others:?}")));
-            }
+            report.violations.push((kind, format!("{hold:?} against {others:?}")));
         };
         valid.retain(|other| other.valid.end > hold.valid.start);
         let together = || valid.iter().chain([&hold]);
@@ -78,16 +87,6 @@ fn check_name(history: &History, holds: &[&Hold], report: &mut Report) {
     }
 }
 
-/// The stated exceptions: `stale` was asked for before Redis came back empty or a frozen etcd member
-/// went on, and `conflict` began before the last renewal from before that could have run out.
-fn survived_a_wipe(history: &History, stale: &Hold, conflict: &Hold) -> bool {
-    let began = conflict.valid.start;
-    history
-        .wipes
-        .iter()
-        .any(|wipe| stale.asked < wipe.end && (wipe.start..wipe.start + TTL).contains(&began))
-}
-
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.figures.iter().try_for_each(|(what, figure)| writeln!(f, "{what}: {figure}"))?;
@@ -104,6 +103,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::history::Fault;
 
     const SHARED: u32 = u32::MAX;
 
@@ -111,14 +111,7 @@ mod tests {
     fn judge(holds: &[(u32, u64, u64, u64)], mut history: History) -> Vec<&'static str> {
         history.holds.extend(holds.iter().map(|&(limit, token, start, end)| {
             let valid = Duration::from_secs(start)..Duration::from_secs(end);
-            Hold {
-                worker: 0,
-                name: "a".into(),
-                limit,
-                token: token << 8,
-                asked: valid.start,
-                valid,
-            }
+            Hold { worker: 0, name: "a".into(), limit, token: token << 8, valid }
         }));
         check(&history).violations.into_iter().map(|(kind, _)| kind).collect()
     }
@@ -137,15 +130,11 @@ mod tests {
     }
 
     #[test]
-    fn wipe_excuses_only_a_holder_from_before_it() {
-        let wiped = || {
-            let mut history = History::default();
-            history.wipes.push(Duration::from_millis(9500)..Duration::from_millis(9600));
-            history
-        };
-        assert_eq!(judge(&[(1, 1, 9, 11), (1, 2, 10, 11)], wiped()), [""; 0]);
-        assert_eq!(judge(&[(1, 1, 10, 12), (1, 2, 11, 12)], wiped()), ["overlap"]);
-        assert_eq!(judge(&[(1, 1, 9, 20), (1, 2, 15, 16)], wiped()), ["overlap"]);
+    fn overlap_right_after_a_fault_is_a_violation() {
+        let mut history = History::default();
+        let during = Duration::from_millis(9500)..Duration::from_millis(9600);
+        history.faults.push(Fault { kind: "server killed", during });
+        assert_eq!(judge(&[(1, 1, 9, 11), (1, 2, 10, 11)], history), ["overlap"]);
     }
 
     #[test]

@@ -21,8 +21,13 @@ pub(crate) struct Hold {
     /// 1 if exclusive, and `u32::MAX` if shared.
     pub(crate) limit: u32,
     pub(crate) token: u64,
-    pub(crate) asked: Duration,
     pub(crate) valid: Range<Duration>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Fault {
+    pub(crate) kind: &'static str,
+    pub(crate) during: Range<Duration>,
 }
 
 /// A counter that refuses a token lower than one it has seen, for reads as for writes.
@@ -49,9 +54,10 @@ pub(crate) struct History {
     newest: HashMap<(usize, String), usize>,
     pub(crate) counters: BTreeMap<String, Counter>,
     pub(crate) losses: u64,
-    pub(crate) faults: BTreeMap<&'static str, u64>,
-    /// When Redis was down, to come back empty, or a frozen etcd member went on.
-    pub(crate) wipes: Vec<Range<Duration>>,
+    pub(crate) faults: Vec<Fault>,
+    /// How many bursts of each kind the bystanders began, counting each worker's.
+    pub(crate) bursts: BTreeMap<String, u64>,
+    pub(crate) bystander_grants: u64,
     /// What went wrong in plain sight: a stuck lock, a crash, an unexpected error.
     pub(crate) failures: Vec<(&'static str, String)>,
 }
@@ -62,22 +68,17 @@ impl History {
         let number = |word: &str| word.parse::<u64>().unwrap();
         let time = |word: &str| Duration::from_nanos(number(word));
         match line.split(' ').collect::<Vec<_>>()[..] {
-            ["granted", task, name, limit, token, asked, at] => {
+            ["granted", task, name, limit, token, at] => {
                 self.newest.insert((worker, task.to_owned()), self.holds.len());
                 let (name, limit, token) = (name.to_owned(), limit.parse().unwrap(), number(token));
-                self.holds.push(Hold {
-                    worker,
-                    name,
-                    limit,
-                    token,
-                    asked: time(asked),
-                    valid: time(at)..time(at),
-                });
+                self.holds.push(Hold { worker, name, limit, token, valid: time(at)..time(at) });
             }
             ["held", task, at] => {
                 self.holds[self.newest[&(worker, task.to_owned())]].valid.end = time(at)
             }
             ["lost"] => self.losses += 1,
+            ["burst", kind] => *self.bursts.entry(kind.to_owned()).or_default() += 1,
+            ["bystanders", granted] => self.bystander_grants += number(granted),
             ["read", name, token] => {
                 let counter = self.counters.entry(name.to_owned()).or_default();
                 return Some(if counter.admits(number(token)) {

@@ -1,8 +1,10 @@
 //! Runs worker processes against real servers while faults are injected, and checks the history.
 
+mod bystander;
 mod check;
 mod history;
 mod nemesis;
+mod redis;
 mod supervisor;
 mod worker;
 
@@ -10,6 +12,8 @@ use std::{process::ExitCode, time::Duration};
 
 use clap::{Parser, ValueEnum};
 use lock_testkit::{Backend, Setup};
+
+use crate::supervisor::Length;
 
 /// The shortest that a stock etcd grants, so that faults of a few seconds outlast it.
 const TTL: Duration = Duration::from_secs(2);
@@ -19,12 +23,18 @@ const TTL: Duration = Duration::from_secs(2);
 struct Arguments {
     #[arg(long, required_unless_present = "worker")]
     backend: Option<Target>,
-    /// Fixes the workers' programs and the schedule of faults, though not the timing.
+    /// Fixes the random choices, though not the timing on which the faults also depend.
     #[arg(long, default_value_t = 1)]
     seed: u64,
     #[arg(long, default_value = "1m", value_parser = humantime::parse_duration)]
     duration: Duration,
-    /// Breaks the lock on purpose, to test the checker. The run ends at the first violation.
+    /// Runs until this many faults have been injected. A thousand take about 15 minutes.
+    #[arg(long, value_name = "N", conflicts_with = "duration")]
+    faults: Option<usize>,
+    /// The clients' setting on Redis. Unless it is above the TTL of 2s, expect violations.
+    #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
+    recovery_wait: Duration,
+    /// Breaks the lock on purpose, to test the checker. The run ends once the defect is caught.
     #[arg(long)]
     broken: Option<Defect>,
     /// Runs as a worker on this URL.
@@ -38,8 +48,49 @@ enum Target {
     Zk,
     /// One server, without persistence.
     Redis,
+    /// A Redis master, two replicas and three Sentinels, without persistence.
+    Sentinel,
+    /// Three Redis masters with a replica each, without persistence.
+    Cluster,
     /// Three members.
     Etcd,
+    Postgres,
+    /// PostgreSQL behind PgBouncer in transaction mode.
+    Pgbouncer,
+    /// MariaDB, or the MySQL in `LOCK_TEST_MYSQL_SERVER`.
+    Mysql,
+    /// It has no server and no link, so only its workers are stopped and killed.
+    Sqlite,
+    /// One API server and its etcd.
+    K8s,
+}
+
+impl Target {
+    fn setup(self) -> Setup {
+        match self {
+            Self::Zk => Setup::new(Backend::ZooKeeper).members(3),
+            Self::Redis => Setup::new(Backend::Redis),
+            Self::Sentinel => Setup::new(Backend::RedisSentinel).replicas(redis::SENTINEL_REPLICAS),
+            Self::Cluster => Setup::new(Backend::RedisCluster)
+                .replicas(1)
+                .config("cluster-require-full-coverage no"),
+            // With quick elections, leases live through a frozen leader, and are there for it to
+            // revoke when it goes on.
+            Self::Etcd => Setup::new(Backend::Etcd)
+                .members(3)
+                .config("--auto-compaction-retention=1m")
+                .config("--election-timeout=500"),
+            Self::Postgres => Setup::new(Backend::Postgres),
+            Self::Pgbouncer => Setup::new(Backend::PgBouncer),
+            Self::Mysql => Setup::new(Backend::MySql),
+            Self::Sqlite => Setup::new(Backend::Sqlite),
+            Self::K8s => Setup::new(Backend::Kubernetes),
+        }
+    }
+
+    fn is_redis(self) -> bool {
+        matches!(self, Self::Redis | Self::Sentinel | Self::Cluster)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -52,17 +103,29 @@ enum Defect {
     ReusedTokens,
 }
 
-fn main() -> ExitCode {
-    let Arguments { backend, seed, duration, broken, worker } = Arguments::parse();
-    let setup = match (worker, backend) {
-        (Some(url), _) => worker::run(&url, seed, broken),
-        (_, Some(Target::Zk)) => Setup::new(Backend::ZooKeeper).members(3),
-        (_, Some(Target::Etcd)) => {
-            Setup::new(Backend::Etcd).members(3).config("--auto-compaction-retention=1m")
+impl Defect {
+    /// The violation that shows it, whatever others it causes on the way.
+    fn symptom(self) -> &'static str {
+        match self {
+            Self::LateLoss | Self::NoOwnerCheck => "overlap",
+            Self::ReusedTokens => "token order",
         }
-        (_, Some(Target::Redis) | None) => Setup::new(Backend::Redis),
-    };
-    let report = supervisor::run(setup.start(), seed, duration, broken);
+    }
+}
+
+fn main() -> ExitCode {
+    let Arguments { backend, seed, duration, faults, recovery_wait, broken, worker } =
+        Arguments::parse();
+    if let Some(url) = worker {
+        worker::run(&url, seed, broken);
+    }
+    let target = backend.expect("only a worker may lack a backend");
+    let mut settings = format!("ttl={}ms", TTL.as_millis());
+    if target.is_redis() && !recovery_wait.is_zero() {
+        settings += &format!("&recovery_wait={}ms", recovery_wait.as_millis());
+    }
+    let length = faults.map_or(Length::Time(duration), Length::Faults);
+    let report = supervisor::run(&target.setup().start(), &settings, seed, length, broken);
     print!("{report}");
     if report.violations.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

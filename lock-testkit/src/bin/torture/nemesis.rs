@@ -1,4 +1,4 @@
-//! Injects faults, several at a time, and heals each after up to two TTLs.
+//! Injects faults, several at a time, and heals each after a few TTLs at most.
 
 use std::{thread, time::Duration};
 
@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use crate::{
     TTL,
-    history::{History, now},
+    history::{Fault, History, now},
+    redis::{self, SENTINELS},
     supervisor::Worker,
     worker::SLOW,
 };
@@ -18,6 +19,14 @@ use crate::{
 enum Victim {
     Worker(usize),
     Server(usize),
+    /// A Cluster's replica that falls behind, and is promoted when its time is up.
+    Replica(usize),
+}
+
+/// A fault that is in force.
+struct Active {
+    victim: Victim,
+    until: Duration,
 }
 
 pub(crate) struct Nemesis<'a> {
@@ -25,11 +34,9 @@ pub(crate) struct Nemesis<'a> {
     pub(crate) workers: Vec<Worker>,
     history: &'a Mutex<History>,
     random: Rng,
-    /// Who suffers, and until when.
-    wounds: Vec<(Victim, Duration)>,
-    redis_killed: Option<Duration>,
-    /// Members that, if they led, may revoke live leases when they go on.
-    frozen_etcd: Vec<usize>,
+    active: Vec<Active>,
+    /// When the last fault on a server ends, or ended.
+    servers_healed: Duration,
 }
 
 impl<'a> Nemesis<'a> {
@@ -40,47 +47,26 @@ impl<'a> Nemesis<'a> {
         seed: u64,
     ) -> Self {
         let mut random = Rng::with_seed(seed);
-        workers.iter_mut().for_each(|worker| worker.start(random.u64(..)));
-        Self {
-            servers,
-            workers,
-            history,
-            random,
-            wounds: Vec::new(),
-            redis_killed: None,
-            frozen_etcd: Vec::new(),
+        for worker in &mut workers {
+            worker.heal(random.u64(..));
         }
+        Self { servers, workers, history, random, active: Vec::new(), servers_healed: now() }
     }
 
-    /// Waits a moment, healing what is due, and then injects one fault.
+    /// Waits a moment, healing what is due, and then injects one fault if there is room for it.
     pub(crate) fn strike(&mut self) {
-        let next = now() + TTL.mul_f64(0.25 + self.random.f64());
+        let next = now() + self.ttls(0.1, 0.6);
         while now() < next {
             self.heal_due(now());
-            thread::sleep(Duration::from_millis(10));
+            thread::sleep(Duration::from_millis(20));
         }
-        let (kind, aimed, pick) =
-            (self.random.u8(..16), self.random.bool(), self.random.usize(..60));
-        let length = TTL.mul_f64(self.random.f64() * 2.0);
-        let victim = if kind < 12 {
-            let history = self.history.lock();
-            let holder =
-                history.holds.iter().rfind(|hold| hold.name == SLOW).map(|hold| hold.worker);
-            Victim::Worker(holder.filter(|_| aimed).unwrap_or(pick % self.workers.len()))
+        // Servers that are always down or recovering grant nothing, and a run then proves nothing.
+        // So they are mostly left alone until they have served for a while.
+        let chance = if self.servers_have_recovered() { 0.6 } else { 0.04 };
+        if self.random.f64() < chance && !self.servers.addresses().is_empty() {
+            self.strike_servers();
         } else {
-            // A frozen member would keep the question for the leader waiting.
-            let all_up = self.wounds.iter().all(|(victim, ..)| matches!(victim, Victim::Worker(_)));
-            let leader = (aimed && all_up).then(|| self.servers.leader()).flatten();
-            Victim::Server(leader.unwrap_or(pick % self.servers.addresses().len()))
-        };
-        if self.wounds.iter().all(|(wounded, ..)| *wounded != victim) {
-            let fault = self.wound(victim, kind);
-            println!("{:.3?}: {fault}, {victim:?}", now());
-            *self.history.lock().faults.entry(fault).or_default() += 1;
-            // Redis is back within the TTL more often, which is when losing its data matters.
-            let length =
-                if self.redis_killed.is_some() && kind >= 12 { length / 4 } else { length };
-            self.wounds.push((victim, now() + length));
+            self.strike_worker();
         }
     }
 
@@ -88,65 +74,180 @@ impl<'a> Nemesis<'a> {
         self.heal_due(Duration::MAX);
     }
 
-    fn wound(&mut self, victim: Victim, kind: u8) -> &'static str {
-        let worker = match victim {
-            Victim::Worker(index) => &mut self.workers[index],
-            Victim::Server(member) if kind == 12 => {
-                self.servers.freeze(member);
-                self.frozen_etcd
-                    .extend((self.servers.backend() == Backend::Etcd).then_some(member));
-                return "server frozen";
-            }
-            Victim::Server(member) => {
-                self.redis_killed = (self.servers.backend() == Backend::Redis).then(now);
-                self.servers.kill(member);
-                return "server killed";
-            }
+    fn servers_have_recovered(&self) -> bool {
+        let history = self.history.lock();
+        let since = history.holds.iter().rev().take_while(|h| h.valid.start > self.servers_healed);
+        since.last().is_some_and(|first| now() > first.valid.start + TTL)
+    }
+
+    fn strike_worker(&mut self) {
+        let Some(index) = self.pick_worker() else { return };
+        // Half of the faults are short enough for a guard to live through.
+        let length = if self.random.bool() { self.ttls(0.0, 0.33) } else { self.ttls(0.33, 2.0) };
+        let (at, worker) = (now(), &mut self.workers[index]);
+        let on_links = |fault: fn(&Proxy), kind| {
+            worker.proxies.iter().for_each(fault);
+            kind
         };
-        let (name, fault): (_, fn(&Proxy)) = match kind {
-            0 | 1 => ("link cut", Proxy::cut),
-            2 | 3 => ("link frozen", Proxy::freeze),
-            4 => ("link stranded", Proxy::strand),
-            5 => ("replies dropped", Proxy::drop_replies),
-            6 => ("link delayed", |proxy| proxy.delay(TTL / 25)),
-            7 | 8 => {
+        let first_kind = if worker.proxies.is_empty() { 8 } else { 0 };
+        let kind = match self.random.u8(first_kind..13) {
+            0 | 1 => on_links(Proxy::cut, "link cut"),
+            2 | 3 => on_links(Proxy::freeze, "link frozen"),
+            4 => on_links(Proxy::strand, "link stranded"),
+            5 => on_links(Proxy::drop_replies, "replies dropped"),
+            6 => on_links(|proxy| proxy.delay(TTL / 25), "link delayed"),
+            7 => {
+                worker.proxies[self.random.usize(..worker.proxies.len())].freeze();
+                "link to one server frozen"
+            }
+            8 | 9 => {
                 worker.kill();
-                return "worker killed";
+                "worker killed"
             }
             _ => {
-                worker.process.iter().for_each(|(process, _)| process.signal(Signal::SIGSTOP));
-                return "worker stopped";
+                worker.signal(Signal::SIGSTOP);
+                "worker stopped"
             }
         };
-        worker.proxies.iter().for_each(fault);
-        name
+        self.record(kind, Victim::Worker(index), at, length);
+    }
+
+    /// One that has no fault yet. Half of the time, that is the last holder of a slow name.
+    fn pick_worker(&mut self) -> Option<usize> {
+        let name = SLOW[self.random.usize(..SLOW.len())];
+        let holder = self.history.lock().holds.iter().rfind(|h| h.name == name).map(|h| h.worker);
+        let healthy: Vec<usize> =
+            (0..self.workers.len()).filter(|&index| !self.suffers(Victim::Worker(index))).collect();
+        match holder {
+            Some(holder) if healthy.contains(&holder) && self.random.bool() => Some(holder),
+            _ => self.random.choice(healthy),
+        }
+    }
+
+    fn strike_servers(&mut self) {
+        let backend = self.servers.backend();
+        if backend == Backend::RedisSentinel {
+            redis::tune_sentinels(self.servers, &mut self.random);
+        }
+        let anyone = self.random.usize(..self.servers.addresses().len());
+        let sentinel = self.random.usize(SENTINELS);
+        let any_length = self.ttls(0.0, 2.0);
+        // A master that is back before it is missed has lost its data, and is not replaced.
+        let brief_or_long =
+            if self.random.bool() { self.ttls(0.0, 0.4) } else { self.ttls(1.0, 2.5) };
+        match (backend, self.random.u8(..10)) {
+            (Backend::Redis, 0..6) => self.kill("server killed", Some(0), any_length / 4),
+            (Backend::Redis, _) => self.freeze("server frozen", Some(0), any_length),
+
+            (Backend::RedisSentinel | Backend::RedisCluster, 0..3) => self.force_failover(),
+            (Backend::RedisSentinel | Backend::RedisCluster, 3..5) => {
+                let master = redis::master(self.servers, &mut self.random);
+                self.kill("master killed", master, brief_or_long);
+            }
+            (Backend::RedisSentinel | Backend::RedisCluster, 5..7) => {
+                let master = redis::master(self.servers, &mut self.random);
+                self.freeze("master frozen", master, brief_or_long);
+            }
+            (Backend::RedisCluster, 7..9) => self.promote_stale_replica(),
+            (Backend::RedisSentinel, 7) => self.kill("Sentinel killed", Some(sentinel), any_length),
+            (Backend::RedisSentinel, 8) => {
+                self.freeze("Sentinel frozen", Some(sentinel), any_length);
+            }
+
+            (Backend::ZooKeeper | Backend::Etcd, 0..6) => {
+                // Long enough for it to take every session for expired when it goes on.
+                let length = self.ttls(1.05, 1.5);
+                self.freeze("leader frozen", self.leader(), length);
+            }
+            (Backend::ZooKeeper | Backend::Etcd, 6..8) => {
+                self.kill("leader killed", self.leader(), any_length);
+            }
+
+            _ if self.random.bool() => self.kill("server killed", Some(anyone), any_length),
+            _ => self.freeze("server frozen", Some(anyone), any_length),
+        }
+    }
+
+    /// Unknown while a member has a fault: a frozen one would keep the question waiting.
+    fn leader(&self) -> Option<usize> {
+        let all_up = self.active.iter().all(|fault| matches!(fault.victim, Victim::Worker(_)));
+        if all_up { self.servers.leader() } else { None }
+    }
+
+    fn kill(&mut self, kind: &'static str, member: Option<usize>, length: Duration) {
+        if let Some(member) = member.filter(|&member| !self.suffers(Victim::Server(member))) {
+            let at = now();
+            self.servers.kill(member);
+            self.record(kind, Victim::Server(member), at, length);
+        }
+    }
+
+    fn freeze(&mut self, kind: &'static str, member: Option<usize>, length: Duration) {
+        if let Some(member) = member.filter(|&member| !self.suffers(Victim::Server(member))) {
+            let at = now();
+            self.servers.freeze(member);
+            self.record(kind, Victim::Server(member), at, length);
+        }
+    }
+
+    fn force_failover(&mut self) {
+        let at = now();
+        if !redis::force_failover(self.servers, &mut self.random) {
+            return;
+        }
+        println!("{at:.3?}: forced failover");
+        self.servers_healed = self.servers_healed.max(at + TTL);
+        self.history.lock().faults.push(Fault { kind: "forced failover", during: at..at + TTL });
+        if self.servers.backend() == Backend::RedisSentinel && self.random.bool() {
+            self.hide_sentinels();
+        }
+    }
+
+    fn promote_stale_replica(&mut self) {
+        // After a TTL, every lock that the replica knew of has expired there.
+        let (at, length) = (now(), self.ttls(0.8, 1.5));
+        if let Some(replica) = redis::detach_replica(self.servers, &mut self.random) {
+            self.record("stale replica promoted", Victim::Replica(replica), at, length);
+        }
+    }
+
+    /// Leaves a worker with the old master, and nobody to tell it of the new one.
+    fn hide_sentinels(&mut self) {
+        let Some(index) = self.pick_worker() else { return };
+        let (at, length) = (now(), self.ttls(1.5, 3.5));
+        self.workers[index].proxies[SENTINELS].iter().for_each(Proxy::freeze);
+        self.record("links to the Sentinels frozen", Victim::Worker(index), at, length);
+    }
+
+    fn record(&mut self, kind: &'static str, victim: Victim, at: Duration, length: Duration) {
+        println!("{at:.3?}: {kind}, {victim:?}, for {length:.2?}");
+        let until = at + length;
+        if !matches!(victim, Victim::Worker(_)) {
+            self.servers_healed = self.servers_healed.max(until);
+        }
+        self.active.push(Active { victim, until });
+        self.history.lock().faults.push(Fault { kind, during: at..until });
     }
 
     fn heal_due(&mut self, at: Duration) {
-        for (victim, ..) in self.wounds.extract_if(.., |(.., until)| *until <= at) {
-            match victim {
+        for fault in self.active.extract_if(.., |fault| fault.until <= at) {
+            match fault.victim {
                 Victim::Server(member) => {
-                    let thawed = self
-                        .frozen_etcd
-                        .extract_if(.., |frozen| *frozen == member)
-                        .map(|_| now())
-                        .last();
                     self.servers.thaw(member);
                     self.servers.launch(member);
-                    self.history
-                        .lock()
-                        .wipes
-                        .extend(self.redis_killed.take().or(thawed).map(|since| since..now()));
                 }
-                Victim::Worker(index) => {
-                    let worker = &mut self.workers[index];
-                    worker.proxies.iter().for_each(Proxy::heal);
-                    match &worker.process {
-                        Some((process, _)) => process.signal(Signal::SIGCONT),
-                        None => worker.start(self.random.u64(..)),
-                    }
-                }
+                Victim::Replica(member) => redis::promote_detached(self.servers, member),
+                Victim::Worker(index) => self.workers[index].heal(self.random.u64(..)),
             }
         }
+    }
+
+    fn suffers(&self, victim: Victim) -> bool {
+        self.active.iter().any(|fault| fault.victim == victim)
+    }
+
+    /// A random time between these multiples of the TTL.
+    fn ttls(&mut self, least: f64, most: f64) -> Duration {
+        TTL.mul_f64(least + self.random.f64() * (most - least))
     }
 }

@@ -10,11 +10,12 @@ use std::{
 };
 
 use clap::ValueEnum;
-use lock_testkit::{Proxy, Servers, Site, support::Process};
+use lock_testkit::{Backend, Proxy, Servers, Site, support::Process};
+use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use crate::{
-    Defect, TTL,
+    Defect,
     check::{Report, check},
     history::{History, now},
     nemesis::Nemesis,
@@ -22,10 +23,20 @@ use crate::{
 };
 
 const WORKERS: usize = 4;
+/// Each worker's steady delay, one way. Two have a round trip of 40 ms.
+const LATENCIES: [Duration; WORKERS] =
+    [Duration::ZERO, Duration::ZERO, Duration::from_millis(20), Duration::from_millis(20)];
 /// How long faults go on between two calm spells.
-const STORM: Duration = Duration::from_secs(30);
-/// Enough for an election, for dead sessions to expire, and for a round of slow holders.
-const RECOVERY: Duration = TTL.saturating_mul(12);
+const STORM: Duration = Duration::from_secs(45);
+/// Recovery takes a few TTLs. What is stuck stays so, and so a slow machine can be given far longer.
+const RECOVERY: Duration = Duration::from_secs(120);
+
+/// When a run is over.
+#[derive(Clone, Copy)]
+pub(crate) enum Length {
+    Time(Duration),
+    Faults(usize),
+}
 
 /// A worker, and the links through which it reaches the servers.
 pub(crate) struct Worker {
@@ -34,11 +45,30 @@ pub(crate) struct Worker {
     defect: Option<Defect>,
     history: Arc<Mutex<History>>,
     pub(crate) proxies: Vec<Proxy>,
-    pub(crate) process: Option<(Process, thread::JoinHandle<()>)>,
+    process: Option<(Process, thread::JoinHandle<()>)>,
 }
 
 impl Worker {
-    pub(crate) fn start(&mut self, seed: u64) {
+    /// Ends its faults, and starts it with `seed` if it does not run.
+    pub(crate) fn heal(&mut self, seed: u64) {
+        for proxy in &self.proxies {
+            proxy.heal();
+            proxy.delay(LATENCIES[self.index]);
+        }
+        if self.process.is_some() {
+            self.signal(Signal::SIGCONT);
+        } else {
+            self.start(seed);
+        }
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        if let Some((process, _)) = &self.process {
+            process.signal(signal);
+        }
+    }
+
+    fn start(&mut self, seed: u64) {
         let ((from_worker, stdout), (stdin, mut to_worker)) =
             (io::pipe().unwrap(), io::pipe().unwrap());
         let mut command = Command::new(env::current_exe().unwrap());
@@ -74,44 +104,65 @@ impl Worker {
 }
 
 pub(crate) fn run(
-    servers: Servers,
+    servers: &Servers,
+    settings: &str,
     seed: u64,
-    duration: Duration,
+    length: Length,
     defect: Option<Defect>,
 ) -> Report {
-    let (site, history) = (Site::from(servers), Arc::<Mutex<History>>::default());
+    let history = Arc::<Mutex<History>>::default();
     let worker = |index| {
-        let (far, proxies) = site.proxied();
-        let url = far.url(&format!("ttl={}ms", TTL.as_millis()));
+        let (url, proxies) = servers.proxied();
+        let url = Site::at(&url).url(settings);
         Worker { index, url, defect, history: history.clone(), proxies, process: None }
     };
-    let mut nemesis =
-        Nemesis::new(site.servers(), (0..WORKERS).map(worker).collect(), &history, seed);
-    let caught = || defect.is_some() && !check(&history.lock()).violations.is_empty();
-    let end = now() + duration;
-    while now() < end && !caught() {
-        let calm = end.min(now() + STORM);
-        while now() < calm && !caught() {
+    let mut nemesis = Nemesis::new(servers, (0..WORKERS).map(worker).collect(), &history, seed);
+    // New Redis servers grant nothing for `recovery_wait`, and faults would find no holder.
+    let mut stuck = !within_recovery(|| !history.lock().holds.is_empty());
+    if stuck {
+        history.lock().failures.push(("stuck", format!("no first grant{}", views(servers))));
+    }
+    let start = now();
+    let caught = || {
+        defect.is_some_and(|defect| {
+            check(&history.lock()).violations.iter().any(|(kind, _)| *kind == defect.symptom())
+        })
+    };
+    let is_over = || match length {
+        Length::Time(duration) => now() - start >= duration,
+        Length::Faults(faults) => history.lock().faults.len() >= faults,
+    };
+    while !stuck && !is_over() && !caught() {
+        let calm = now() + STORM;
+        while now() < calm && !is_over() && !caught() {
             nemesis.strike();
         }
         nemesis.heal_all();
-        if !caught() {
-            expect_progress(&history, site.servers());
-        }
+        stuck = !caught() && !expect_progress(&history, servers);
     }
     nemesis.workers.iter_mut().for_each(Worker::kill);
-    let operator = lock_any::blocking::connect(&site.url("")).unwrap();
-    if !caught() && !within_recovery(|| operator.list("").is_ok_and(|names| names.is_empty())) {
-        history
-            .lock()
-            .failures
-            .push(("stuck", format!("{:?} outlive their clients", operator.list(""))));
+    if !caught() {
+        expect_no_residue(&history, servers);
     }
+    println!("ran for {:.0?}", now() - start);
     check(&history.lock())
 }
 
-/// With everything healed, every worker must get every name again.
-fn expect_progress(history: &Mutex<History>, servers: &Servers) {
+/// With every worker dead, every name must fall out of use.
+fn expect_no_residue(history: &Mutex<History>, servers: &Servers) {
+    let mut names = Ok(Vec::new());
+    let emptied = within_recovery(|| {
+        names = lock_any::blocking::connect(&servers.url()).and_then(|client| client.list(""));
+        names.as_ref().is_ok_and(Vec::is_empty)
+    });
+    if !emptied {
+        history.lock().failures.push(("stuck", format!("{names:?} outlive their clients")));
+    }
+}
+
+/// With everything healed, every worker must get every name again. Returns whether they did.
+fn expect_progress(history: &Mutex<History>, servers: &Servers) -> bool {
+    let start = now();
     let mut seen = history.lock().holds.len();
     let mut owed: Vec<_> =
         (0..WORKERS).flat_map(|worker| NAMES.map(|name| (worker, name))).collect();
@@ -123,15 +174,21 @@ fn expect_progress(history: &Mutex<History>, servers: &Servers) {
     });
     if !paid {
         let detail = format!("no grant after healing for {owed:?}{}", views(servers));
-
         history.lock().failures.push(("stuck", detail));
     }
+    println!("{start:.3?}: calm, for {:.2?}", now() - start);
+    paid
 }
 
 /// What each member says of each name, since members that disagree are the server's fault.
 fn views(servers: &Servers) -> String {
     let view = |address: String| {
-        let url = format!("{}://{address}", servers.backend().scheme());
+        let url = match servers.backend() {
+            // Only the master's view counts, and a client finds that by itself.
+            Backend::RedisSentinel => servers.url(),
+            backend if backend.is_store() => servers.url(),
+            backend => format!("{}://{address}", backend.scheme()),
+        };
         let client = lock_any::blocking::connect(&url);
         let view = client.map(|client| NAMES.map(|name| client.inspect(name)));
         format!("\n    {address}: {view:?}")
@@ -145,7 +202,7 @@ fn within_recovery(mut condition: impl FnMut() -> bool) -> bool {
         if now() > deadline {
             return false;
         }
-        thread::sleep(Duration::from_millis(50));
+        thread::sleep(Duration::from_millis(200));
     }
     true
 }

@@ -19,12 +19,15 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Defect, TTL, history::now};
+use crate::{Defect, TTL, bystander, history::now};
 
-/// Held for about a TTL at a time, so that faults find a holder. The others are held briefly.
-pub(crate) const SLOW: &str = "slow";
-pub(crate) const NAMES: [&str; 4] = [SLOW, "exclusive", "mixed-1", "mixed-2"];
-const TASKS: u64 = 10;
+/// Held for about a TTL at a time, so that faults find a holder. A Cluster has one on each master.
+pub(crate) const SLOW: [&str; 3] = ["slow-1", "slow-2", "slow-4"];
+/// Held briefly.
+const QUICK: [&str; 3] = ["exclusive", "mixed-1", "mixed-2"];
+pub(crate) const NAMES: [&str; 6] = [SLOW[0], SLOW[1], SLOW[2], QUICK[0], QUICK[1], QUICK[2]];
+/// One for each slow name, and the rest for the quick ones.
+pub(crate) const TASKS: u64 = 10;
 
 pub(crate) fn run(url: &str, seed: u64, defect: Option<Defect>) -> ! {
     let parent = nix::unistd::getppid();
@@ -50,13 +53,14 @@ pub(crate) fn run(url: &str, seed: u64, defect: Option<Defect>) -> ! {
                     .work(task, Rng::with_seed(seed.wrapping_mul(TASKS).wrapping_add(task))),
             );
         }
+        tasks.spawn(bystander::run(worker));
         tasks.join_all().await;
     });
     process::exit(1)
 }
 
 /// One write, so that a kill cannot leave half a line.
-fn tell(line: String) {
+pub(crate) fn tell(line: String) {
     io::stdout().write_all((line + "\n").as_bytes()).unwrap();
 }
 
@@ -67,7 +71,7 @@ fn ask(line: String) -> Option<u64> {
     answer.trim().parse().ok()
 }
 
-struct Worker {
+pub(crate) struct Worker {
     client: Client,
     defect: Option<Defect>,
     previous_token: Mutex<Option<u64>>,
@@ -76,31 +80,43 @@ struct Worker {
 impl Worker {
     async fn work(self: Arc<Self>, task: u64, mut random: Rng) {
         loop {
-            let (request, patience, hold) = plan(task, &mut random);
-            let asked = now();
-            match timeout(patience, self.client.acquire(request)).await {
-                Ok(Ok(guard)) => self.hold(task, asked, hold, guard, random.bool()).await,
-                Ok(Err(error))
-                    if !matches!(error.kind(), ErrorKind::Busy | ErrorKind::Unavailable) =>
-                {
-                    tell(format!("{error}"));
-                }
-                _ => {}
+            let Plan { request, max_hold, cancel_after, hold } = plan(task, &mut random);
+            if let Ok(Some(guard)) = timeout(cancel_after, self.acquire(request, max_hold)).await {
+                self.hold(task, hold, guard, random.bool()).await;
             }
-            sleep(Duration::from_millis(random.u64(..30))).await;
+            // Spurts and rests, for contention at a modest average load.
+            let longest_pause =
+                if task >= SLOW.len() as u64 && random.u8(..4) == 0 { 4000 } else { 30 };
+            sleep(Duration::from_millis(random.u64(..longest_pause))).await;
         }
     }
 
-    async fn hold(
+    /// Reports an error that the contract does not allow for.
+    pub(crate) async fn acquire(
         &self,
-        task: u64,
-        asked: Duration,
-        length: Duration,
-        guard: Guard,
-        awaited: bool,
-    ) {
+        request: Request,
+        max_hold: Option<Duration>,
+    ) -> Option<Guard> {
+        let request = match max_hold {
+            Some(max_hold) => request.with_max_hold(max_hold),
+            None => request,
+        };
+        let error = match self.client.acquire(request).await {
+            Ok(guard) => return Some(guard),
+            Err(error) => error,
+        };
+        match error.kind() {
+            ErrorKind::Busy | ErrorKind::Unavailable => {}
+            // The hold ran out before the request returned.
+            ErrorKind::Lost if max_hold.is_some() => {}
+            _ => tell(error.to_string()),
+        }
+        None
+    }
+
+    pub(crate) async fn hold(&self, task: u64, length: Duration, guard: Guard, awaited: bool) {
         let (name, mut token) = (guard.name().to_owned(), u64::from(guard.token()));
-        if self.defect == Some(Defect::ReusedTokens) && name == SLOW {
+        if self.defect == Some(Defect::ReusedTokens) && name == SLOW[0] {
             token = *self.previous_token.lock().get_or_insert(token);
         }
         let limit = match guard.mode() {
@@ -112,11 +128,7 @@ impl Worker {
         if !guard.is_held() {
             return;
         }
-        tell(format!(
-            "granted {task} {name} {limit} {token} {} {}",
-            asked.as_nanos(),
-            granted.as_nanos()
-        ));
+        tell(format!("granted {task} {name} {limit} {token} {}", granted.as_nanos()));
         let value = (limit == 1).then(|| ask(format!("read {name} {token}"))).flatten();
         if !self.stay(task, &guard, granted + length).await {
             tell("lost".to_owned());
@@ -159,17 +171,22 @@ impl Worker {
     }
 }
 
-/// A request, when to drop its future, and how long to hold the guard.
-fn plan(task: u64, random: &mut Rng) -> (Request, Duration, Duration) {
+struct Plan {
+    request: Request,
+    max_hold: Option<Duration>,
+    /// When to drop the request's future.
+    cancel_after: Duration,
+    /// How long to keep the guard.
+    hold: Duration,
+}
+
+fn plan(task: u64, random: &mut Rng) -> Plan {
     let fairness = if random.bool() { Fairness::Fair } else { Fairness::Unfair };
-    if task == 0 {
-        return (
-            Request::new(SLOW).with_fairness(fairness),
-            Duration::MAX,
-            TTL.mul_f64(random.f64() * 1.5),
-        );
+    let plain = |request, hold| Plan { request, max_hold: None, cancel_after: Duration::MAX, hold };
+    if let Some(&name) = SLOW.get(task as usize) {
+        return plain(Request::new(name).with_fairness(fairness), TTL.mul_f64(random.f64() * 1.5));
     }
-    let name = NAMES[random.usize(1..NAMES.len())];
+    let name = QUICK[random.usize(..QUICK.len())];
     let modes = [
         Mode::Exclusive,
         Mode::Exclusive,
@@ -177,15 +194,15 @@ fn plan(task: u64, random: &mut Rng) -> (Request, Duration, Duration) {
         Mode::Permit { limit: 2 },
         Mode::Permit { limit: 3 },
     ];
-    let mode = if name == NAMES[1] { Mode::Exclusive } else { modes[random.usize(..modes.len())] };
+    let mode = if name == QUICK[0] { Mode::Exclusive } else { modes[random.usize(..modes.len())] };
     let request = Request::new(name).with_mode(mode).with_fairness(fairness);
     let (moment, hold) =
         (Duration::from_millis(random.u64(..100)), Duration::from_millis(random.u64(..6)));
     match random.u8(..12) {
-        0 => (request.with_timeout(Duration::ZERO), Duration::MAX, hold),
-        1 => (request.with_timeout(moment), Duration::MAX, hold),
-        2 => (request, moment, hold),
-        3 => (request.with_max_hold(Duration::from_millis(3)), Duration::MAX, hold),
-        _ => (request, Duration::MAX, hold),
+        0 => plain(request.with_timeout(Duration::ZERO), hold),
+        1 => plain(request.with_timeout(moment), hold),
+        2 => Plan { cancel_after: moment, ..plain(request, hold) },
+        3 => Plan { max_hold: Some(Duration::from_millis(3)), ..plain(request, hold) },
+        _ => plain(request, hold),
     }
 }

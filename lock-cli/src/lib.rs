@@ -1,0 +1,94 @@
+//! `lockctl`, `flock` for a fleet, as a library. It is for building `lockctl` with further backends:
+//!
+//! ```no_run
+//! # use lock_core::driver::MemoryBackend as MyBackend;
+//! fn main() -> std::process::ExitCode {
+//!     lock_any::register(MyBackend).expect("the scheme is free");
+//!     lock_cli::main()
+//! }
+//! ```
+
+mod arguments;
+mod doctor;
+mod failure;
+mod inspect;
+mod run;
+mod runtime;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use lock_any::{Client, Config, LockAdmin};
+
+use crate::{
+    arguments::{Action, Arguments},
+    failure::Failure,
+    runtime::block_on,
+};
+
+/// Runs `lockctl` on the process's arguments, with whatever backends have been registered.
+///
+/// Call it from `main` before any thread or runtime is started. `lockctl run` takes the process's
+/// signals, and starts the program again for its helper processes.
+pub fn main() -> ExitCode {
+    let Arguments { url, action } = Arguments::parse();
+    let config = || config(url.as_deref());
+    let outcome = match action {
+        Action::Run(job) => config().and_then(|config| run::run(&config, &job)),
+        Action::Acquire { claim, keep_for } => {
+            config().and_then(|config| run::acquire(&config, &claim, keep_for))
+        }
+        Action::Extend { name, token, keep_for } => {
+            query(config(), async |client| inspect::extend(client, &name, token, keep_for).await)
+        }
+        Action::Watch { name, json } => {
+            query(config(), async |client| inspect::watch(client, &name, json).await)
+        }
+        Action::Status { name, json } => {
+            query(config(), async |client| inspect::status(client, &name, json).await)
+        }
+        Action::List { prefix, json } => {
+            query(config(), async |client| inspect::list(client, &prefix, json).await)
+        }
+        Action::Release { name, token } => {
+            query(config(), async |client| inspect::release(client, &name, token).await)
+        }
+        Action::Doctor => query(config(), doctor::doctor),
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "lockctl", &mut script);
+            text::print(&String::from_utf8_lossy(&script)).map(|_| 0).map_err(Failure::from)
+        }
+        Action::Launch { command } => Err(run::launch(&command)),
+        Action::Supervise { group } => Ok(run::supervise(group)),
+    };
+    ExitCode::from(outcome.unwrap_or_else(Failure::report))
+}
+
+fn config(url: Option<&str>) -> Result<Config, Failure> {
+    let url = url.filter(|url| !url.trim().is_empty()).ok_or_else(|| {
+        Failure::usage("no server is given, and a lock without one would exclude nobody; use --url or set LOCK_URL")
+    })?;
+    let config: Config = url.parse()?;
+    if config.to_string() == "memory://" {
+        return Err(Failure::usage(
+            "memory:// lives inside one process, so it would exclude nobody; name a server, such as redis://localhost",
+        ));
+    }
+    Ok(config)
+}
+
+/// Connects, and prints what `ask` returns.
+fn query(
+    config: Result<Config, Failure>,
+    ask: impl AsyncFnOnce(&Client) -> Result<String, Failure>,
+) -> Result<u8, Failure> {
+    block_on(async {
+        let client = config?.connect().await?;
+        let answer = ask(&client).await;
+        let _ = client.close().await;
+        text::print(&answer?)?;
+        Ok(0)
+    })
+}

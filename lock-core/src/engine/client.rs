@@ -1,0 +1,245 @@
+//! A client's parts, and its life from connecting to closing.
+
+use std::{
+    fmt,
+    panic::AssertUnwindSafe,
+    sync::{Arc, OnceLock, atomic::AtomicU64},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, Stream, stream};
+use tokio::{sync::watch, time::timeout};
+
+use super::{
+    entry_task::{EntryTasks, panic_reason},
+    queue_table::QueueTable,
+    session_manager::SessionManager,
+};
+use crate::{
+    Error, Health, Result,
+    driver::{
+        backend::{Backend, driver_for},
+        session::Driver,
+        util::{executor::Executor, runtime::ClientRuntime},
+    },
+    url::{LockUrl, Settings},
+};
+
+pub(super) const RUNTIME_GONE: &str = "the client's runtime has shut down";
+
+/// A client of one backend. Clones are the same client, which closes once they and all its guards
+/// have been dropped.
+#[derive(Clone)]
+pub struct Engine(pub(super) Arc<Client>);
+
+/// What users keep alive. The client's tasks hold only the parts that they need.
+pub(super) struct Client {
+    /// For messages: the URL, without credentials or settings.
+    pub(super) server: Arc<str>,
+    pub(super) settings: Settings,
+    pub(super) queues: Arc<QueueTable>,
+    pub(super) sessions: Arc<SessionManager>,
+    pub(super) next_request: AtomicU64,
+    /// Set once the client runs.
+    pub(super) tasks: OnceLock<Arc<EntryTasks>>,
+    /// How closing went, once it is over.
+    close_outcome: watch::Sender<Option<Result<()>>>,
+}
+
+impl Engine {
+    /// Opens the first session. `server` stands in messages and logs, so it must not contain a
+    /// password.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, a session that it had opened is closed or expires.
+    pub async fn connect(driver: impl Driver, server: String, settings: Settings) -> Result<Self> {
+        Self::unstarted(Box::new(driver), server, settings).connected().await
+    }
+
+    /// As [`connect`](Self::connect), with the driver that `backend` makes for `url`.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, a session that it had opened is closed or expires.
+    pub async fn connect_to(backend: &dyn Backend, url: &LockUrl) -> Result<Self> {
+        Self::connect_lazy(backend, url)?.connected().await
+    }
+
+    /// A client that connects in the background. Until it has, requests behave as in any outage.
+    pub fn connect_lazy(backend: &dyn Backend, url: &LockUrl) -> Result<Self> {
+        let engine =
+            Self::unstarted(driver_for(backend, url)?, url.to_string(), url.settings().clone());
+        engine.0.started()?;
+        Ok(engine)
+    }
+
+    /// A client that starts on the runtime of its first use.
+    pub(crate) fn unstarted(driver: Box<dyn Driver>, server: String, settings: Settings) -> Self {
+        let server: Arc<str> = server.into();
+        Self(Arc::new(Client {
+            queues: Arc::new(QueueTable::new(server.clone(), settings.max_waiters)),
+            sessions: Arc::new(SessionManager::new(driver, server.clone(), &settings)),
+            server,
+            settings,
+            next_request: AtomicU64::new(0),
+            tasks: OnceLock::new(),
+            close_outcome: watch::Sender::new(None),
+        }))
+    }
+
+    async fn connected(self) -> Result<Self> {
+        self.0.started()?;
+        let limit = self.0.settings.request_timeout;
+        let outcome = match timeout(limit, self.0.sessions.first_attempt()).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(Error::unavailable(format!("no answer within {limit:?}"))),
+        };
+        match outcome {
+            Ok(()) => Ok(self),
+            Err(error) => Err(error.context(format_args!("cannot connect to {}", self.0.server))),
+        }
+    }
+
+    /// The TTL that the server granted; while there is no session, the one asked for.
+    pub fn ttl(&self) -> Duration {
+        self.0.sessions.latest().map_or(self.0.settings.ttl, |open| open.ttl)
+    }
+
+    /// What is unsafe or surprising about the server, as found when the session was opened.
+    pub fn warnings(&self) -> Vec<String> {
+        self.0.sessions.latest().map_or(Vec::new(), |open| open.warnings.clone())
+    }
+
+    /// Why the last request or renewal failed, until one renewal after the failures have stopped.
+    pub fn last_failure(&self) -> Option<Error> {
+        self.0.sessions.last_failure()
+    }
+
+    /// The state of the connection. It does no I/O.
+    pub fn health(&self) -> Health {
+        let health = *self.0.sessions.health().borrow();
+        // The client's own task may be on a runtime that is blocked.
+        let expired = || self.0.sessions.latest().is_some_and(|open| !open.is_alive());
+        if health == Health::Connected && expired() { Health::Disconnected } else { health }
+    }
+
+    /// The state of the connection, and then each change. It ends after [`Health::Closed`], and does
+    /// not keep the client open.
+    pub fn health_changes(&self) -> impl Stream<Item = Health> + Send + Unpin + use<> {
+        let next = async |(mut changes, last): (watch::Receiver<Health>, Option<Health>)| {
+            if last == Some(Health::Closed) {
+                return None;
+            }
+            let health = *changes.wait_for(|health| Some(*health) != last).await.ok()?;
+            Some((health, (changes, Some(health))))
+        };
+        Box::pin(stream::unfold((self.0.sessions.health(), None), next))
+    }
+
+    /// See [`LockAdmin::close`](crate::LockAdmin::close).
+    ///
+    /// # Cancel safety
+    ///
+    /// Once the future has been polled, closing goes on without it.
+    pub async fn close(&self) -> Result<()> {
+        self.0.begin_closing("the client was closed");
+        self.0.started()?;
+        let mut closed = self.0.close_outcome.subscribe();
+        let outcome = closed.wait_for(Option::is_some).await.ok().and_then(|closed| closed.clone());
+        outcome.unwrap_or(Ok(())).map_err(|error| {
+            error.context(format!("some entries on {} are left to expire", self.0.server))
+        })
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in namespace {}", self.0.server, self.0.settings.namespace)
+    }
+}
+
+impl Client {
+    /// Starts the client if need be. It fails outside a runtime, which the caller's timers need.
+    pub(super) fn started(&self) -> Result<&Arc<EntryTasks>> {
+        let callers = ClientRuntime::current()?;
+        if let Some(tasks) = self.tasks.get() {
+            return Ok(tasks);
+        }
+        let runtime =
+            if self.settings.own_thread { ClientRuntime::on_own_thread()? } else { callers };
+        Ok(self.tasks.get_or_init(|| {
+            let (queues, sessions) = (self.queues.clone(), self.sessions.clone());
+            let executor = Executor::start(runtime);
+            let session_task = SessionTask {
+                queues: queues.clone(),
+                sessions: sessions.clone(),
+                request_timeout: self.settings.request_timeout,
+                outcome: None,
+                close_outcome: self.close_outcome.clone(),
+            };
+            // A task of its own, so that the deadline is kept whatever the entries are busy with.
+            executor.spawn_task(session_task.run());
+            Arc::new(EntryTasks { queues, sessions, executor })
+        }))
+    }
+
+    /// Says which lock and server `error` is about.
+    pub(super) fn about(&self, name: &str, error: Error) -> Error {
+        error.context(format_args!("lock {name:?} on {}", self.server))
+    }
+
+    fn begin_closing(&self, reason: &str) {
+        self.queues.close(reason);
+        self.sessions.set_health(Health::Closed);
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.begin_closing("the client was dropped");
+    }
+}
+
+/// Keeps a session open until the client closes. However it ends, also by being dropped with its
+/// runtime, every guard ends and the client is closed.
+struct SessionTask {
+    queues: Arc<QueueTable>,
+    sessions: Arc<SessionManager>,
+    request_timeout: Duration,
+    outcome: Option<Result<()>>,
+    close_outcome: watch::Sender<Option<Result<()>>>,
+}
+
+impl SessionTask {
+    async fn run(mut self) {
+        match AssertUnwindSafe(self.until_closed()).catch_unwind().await {
+            Ok(outcome) => self.outcome = Some(outcome),
+            Err(panic) => drop(self.queues.close(&panic_reason(&*panic))),
+        }
+    }
+
+    async fn until_closed(&self) -> Result<()> {
+        let half = self.request_timeout / 2;
+        let entries_leave = async {
+            self.queues.closed().await;
+            let _ = timeout(half, self.queues.emptied()).await;
+        };
+        tokio::select! {
+            biased;
+            () = entries_leave => {}
+            never = self.sessions.keep_open() => match never {},
+        }
+        self.sessions.close(half).await;
+        // Once every entry has left, a session that stays behind does no harm.
+        if self.queues.is_empty() { Ok(()) } else { Err(self.sessions.no_answer()) }
+    }
+}
+
+impl Drop for SessionTask {
+    fn drop(&mut self) {
+        let error = self.queues.close(RUNTIME_GONE);
+        self.sessions.finish(error.clone());
+        self.close_outcome.send_replace(Some(self.outcome.take().unwrap_or(Err(error))));
+    }
+}

@@ -1,0 +1,123 @@
+//! The text stored with an entry, the same on every backend:
+//! `lock-any/1 <turn> <followers> <host:pid> since=<Unix milliseconds>`, and then a newline and
+//! the metadata if there is any.
+
+use std::{
+    fmt, str,
+    sync::LazyLock,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use crate::name;
+
+const VERSION: &str = "lock-any/1";
+
+/// Which of an entry's tokens are in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Progress {
+    /// The turn of the request that holds the entry, or will hold it next.
+    pub(super) turn: u8,
+    /// How many requests come after it. An unfair entry does not tell, and stores `*`.
+    pub(super) followers: Option<u8>,
+}
+
+impl Progress {
+    /// Whether the guard of `turn` may be the holder. The server hears of a hand-over a moment
+    /// after it happened, so later turns count too.
+    pub(super) fn may_hold(self, turn: u8) -> bool {
+        turn.checked_sub(self.turn).is_some_and(|later| later <= self.followers.unwrap_or(u8::MAX))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Record<'a> {
+    pub(super) progress: Progress,
+    pub(super) client: &'a str,
+    pub(super) since: Option<SystemTime>,
+    pub(super) metadata: Option<&'a str>,
+}
+
+/// This process, as `host:pid`.
+pub(crate) fn this_client() -> &'static str {
+    static CLIENT: LazyLock<String> = LazyLock::new(|| {
+        let host = name::escape(&hostname::get().unwrap_or_default().to_string_lossy());
+        format!("{host}:{}", std::process::id())
+    });
+    &CLIENT
+}
+
+/// The process that wrote a record.
+pub(crate) fn client_of_record(record: &[u8]) -> Option<&str> {
+    Some(Record::parse(record)?.client)
+}
+
+impl<'a> Record<'a> {
+    pub(super) fn of_this_process(
+        progress: Progress,
+        since: Option<SystemTime>,
+        metadata: Option<&'a str>,
+    ) -> Self {
+        Self { progress, client: this_client(), since, metadata }
+    }
+
+    /// `None` for another library's data. Unknown words on the first line are skipped.
+    pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let text = str::from_utf8(bytes).ok()?;
+        let (head, metadata) = text.split_once('\n').map_or((text, None), |(h, m)| (h, Some(m)));
+        let mut words = head.split(' ');
+        words.next().filter(|word| *word == VERSION)?;
+        let turn = words.next()?.parse().ok()?;
+        let followers = match words.next()? {
+            "*" => None,
+            count => Some(count.parse().ok()?),
+        };
+        let client = words.next()?;
+        let millis = words.find_map(|word| word.strip_prefix("since=")?.parse().ok());
+        let since = millis.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
+        Some(Self { progress: Progress { turn, followers }, client, since, metadata })
+    }
+}
+
+impl fmt::Display for Record<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Progress { turn, followers } = self.progress;
+        match followers {
+            Some(followers) => write!(f, "{VERSION} {turn} {followers} {}", self.client)?,
+            None => write!(f, "{VERSION} {turn} * {}", self.client)?,
+        }
+        if let Some(since) = self.since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()) {
+            write!(f, " since={}", since.as_millis())?;
+        }
+        self.metadata.map_or(Ok(()), |metadata| write!(f, "\n{metadata}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn record_survives_any_metadata() {
+        for metadata in [None, Some(""), Some("two\nlines"), Some("lock-any/1 9 9 x")] {
+            for (followers, since) in [(None, None), (Some(3), Some(UNIX_EPOCH))] {
+                let record =
+                    Record::of_this_process(Progress { turn: 2, followers }, since, metadata);
+                assert_eq!(Record::parse(record.to_string().as_bytes()), Some(record));
+            }
+        }
+    }
+
+    #[test]
+    fn foreign_data_is_no_record() {
+        for data in [&b""[..], b"127.0.0.1", b"\xff", b"lock-any/1", b"lock-any/1 256 0 h:1"] {
+            assert_eq!(Record::parse(data), None);
+        }
+    }
+
+    #[test]
+    fn only_the_current_and_coming_turns_may_hold() {
+        let fair = Progress { turn: 2, followers: Some(1) };
+        assert_eq!([1, 2, 3, 4].map(|turn| fair.may_hold(turn)), [false, true, true, false]);
+        assert!(Progress::default().may_hold(255));
+    }
+}

@@ -1,0 +1,271 @@
+//! Keeps a session open: renews it, gives it up at its deadline, opens the next, and closes the last.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+
+use super::session::OpenSession;
+use crate::{
+    Error, ErrorKind, Health, Loss, Result,
+    driver::{
+        session::{Driver, Session},
+        timing::{Backoff, renewal_interval},
+        util::executor::AbortOnDrop,
+    },
+    telemetry,
+    url::Settings,
+};
+
+pub(super) struct SessionManager {
+    driver: Box<dyn Driver>,
+    /// For the log.
+    server: Arc<str>,
+    settings: Settings,
+    /// The newest session, or why the last attempt gave none; `None` until the first attempt has ended.
+    current: watch::Sender<Option<Result<Arc<OpenSession>>>>,
+    health: watch::Sender<Health>,
+    /// Counts the server's answers, to tell whether it still gives any.
+    answers: AtomicU64,
+    /// And when it was.
+    last_failure: Mutex<Option<(Error, Instant)>>,
+    failure_logged: Mutex<Option<Instant>>,
+}
+
+/// For those who use a session.
+impl SessionManager {
+    pub(super) fn new(driver: Box<dyn Driver>, server: Arc<str>, settings: &Settings) -> Self {
+        Self {
+            driver,
+            server,
+            settings: settings.clone(),
+            current: watch::Sender::new(None),
+            health: watch::Sender::new(Health::Connecting),
+            answers: AtomicU64::new(0),
+            last_failure: Mutex::default(),
+            failure_logged: Mutex::default(),
+        }
+    }
+
+    /// The session as it is now, alive or not.
+    pub(super) fn latest(&self) -> Option<Arc<OpenSession>> {
+        self.current.borrow().as_ref()?.as_ref().ok().cloned()
+    }
+
+    /// Waits for a session that is alive. Fails if waiting is futile, as with a wrong password.
+    pub(super) async fn alive(&self) -> Result<Arc<OpenSession>> {
+        let mut current = self.current.subscribe();
+        loop {
+            match &*current.borrow_and_update() {
+                Some(Ok(open)) if open.is_alive() => return Ok(open.clone()),
+                Some(Err(error)) if !error.is_transient() => return Err(error.clone()),
+                _ => {}
+            }
+            let _ = current.changed().await;
+        }
+    }
+
+    /// Waits for the outcome of the first attempt to open a session.
+    pub(super) async fn first_attempt(&self) -> Result<()> {
+        let mut current = self.current.subscribe();
+        let attempted = current.wait_for(Option::is_some).await;
+        match attempted.as_deref() {
+            Ok(Some(Err(error))) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn health(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    /// Takes note of what a call to the driver says about the server and the session.
+    pub(super) fn observe<T>(&self, open: &OpenSession, result: Result<T>) -> Result<T> {
+        match &result {
+            Ok(_) => drop(self.answers.fetch_add(1, Relaxed)),
+            Err(error) => {
+                tracing::debug!(server = &*self.server, %error, "request failed");
+                self.note_failure(error);
+                if error.kind() == ErrorKind::Lost {
+                    open.lease.end(Loss::Expired);
+                }
+            }
+        }
+        result
+    }
+
+    /// A failure is logged when it starts, and then at most once for each TTL.
+    fn note_failure(&self, error: &Error) {
+        let now = Instant::now();
+        *self.last_failure.lock() = Some((error.clone(), now));
+        let mut logged = self.failure_logged.lock();
+        if logged.is_none_or(|at| now - at > self.settings.ttl) {
+            *logged = Some(now);
+            drop(logged);
+            tracing::warn!(server = &*self.server, %error, "a request failed");
+        }
+    }
+
+    pub(super) fn last_failure(&self) -> Option<Error> {
+        self.last_failure.lock().as_ref().map(|(failure, _)| failure.clone())
+    }
+
+    pub(super) fn answers(&self) -> u64 {
+        self.answers.load(Relaxed)
+    }
+
+    pub(super) fn no_answer(&self) -> Error {
+        Error::unavailable(match &*self.last_failure.lock() {
+            Some((failure, _)) => {
+                format!("the server did not answer in time (last failure: {failure})")
+            }
+            None => "the server did not answer in time".to_owned(),
+        })
+    }
+}
+
+/// For the client's session task.
+impl SessionManager {
+    pub(super) async fn keep_open(&self) -> Infallible {
+        let mut backoff = Backoff::new(self.settings.ttl);
+        let mut closing_previous = None;
+        loop {
+            let open = self.open(&mut backoff).await;
+            if closing_previous.is_some() {
+                telemetry::reconnected("session");
+            } else {
+                for warning in &open.warnings {
+                    tracing::warn!(server = &*self.server, "{warning}");
+                }
+            }
+            self.set_health(Health::Connected);
+            self.current.send_replace(Some(Ok(open.clone())));
+            tokio::select! {
+                biased;
+                _ = open.lease.enforce() => {}
+                never = self.keep_renewed(&open, &mut backoff) => match never {},
+            }
+            tracing::warn!(server = &*self.server, "the session has expired");
+            self.set_health(Health::Disconnected);
+            let close =
+                close_abandoned(open.session.clone(), open.ttl, self.settings.request_timeout);
+            closing_previous = Some(AbortOnDrop(tokio::spawn(close).abort_handle()));
+            // Only a renewal resets the backoff, so sessions that die at birth come ever slower.
+            backoff.pause().await;
+        }
+    }
+
+    /// Closes the session on the server, if that takes less than `limit`.
+    pub(super) async fn close(&self, limit: Duration) {
+        if let Some(open) = self.latest() {
+            let _ = timeout(limit, open.session.close()).await;
+        }
+    }
+
+    /// No session follows. Those who wait for one get `error`.
+    pub(super) fn finish(&self, error: Error) {
+        if let Some(Ok(open)) = self.current.send_replace(Some(Err(error))) {
+            open.lease.end(Loss::Closed);
+        }
+        self.set_health(Health::Closed);
+    }
+
+    /// `Closed` is final.
+    pub(super) fn set_health(&self, new: Health) {
+        self.health.send_if_modified(|health| {
+            let changes = *health != new && *health != Health::Closed;
+            if changes {
+                *health = new;
+            }
+            changes
+        });
+    }
+
+    async fn open(&self, backoff: &mut Backoff) -> Arc<OpenSession> {
+        loop {
+            match OpenSession::open(&*self.driver, &self.settings).await {
+                Ok(open) => return Arc::new(open),
+                Err(error) => {
+                    self.note_failure(&error);
+                    self.current.send_replace(Some(Err(error)));
+                }
+            }
+            backoff.pause().await;
+        }
+    }
+
+    async fn keep_renewed(&self, open: &OpenSession, reopening: &mut Backoff) -> Infallible {
+        let (mut due, mut retries) =
+            (open.opened + renewal_interval(open.ttl), Backoff::new(open.ttl));
+        loop {
+            let mut renewal = pin!(self.renew(open, due, &mut retries));
+            due = tokio::select! {
+                biased;
+                due = &mut renewal => due,
+                () = sleep(open.ttl / 3) => {
+                    self.set_health(Health::Disconnected);
+                    renewal.await
+                }
+            };
+            self.set_health(Health::Connected);
+            *reopening = Backoff::new(self.settings.ttl);
+        }
+    }
+
+    /// Renews at `due`, and again until the server has answered. Returns when to renew next.
+    async fn renew(&self, open: &OpenSession, mut due: Instant, retries: &mut Backoff) -> Instant {
+        loop {
+            sleep_until(due).await;
+            let started = Instant::now();
+            let renewal = open.renew().await;
+            // One that the server has refused must not make a timeout look like a busy lock.
+            let is_refused = renewal.as_ref().is_ok_and(|renewal| renewal.failure.is_some());
+            match if is_refused { renewal } else { self.observe(open, renewal) } {
+                Ok(renewal) if renewal.unconfirmed.is_empty() => {
+                    // A failure that goes on beside the renewals still explains a timeout.
+                    let mut failure = self.last_failure.lock();
+                    if failure
+                        .as_ref()
+                        .is_some_and(|(_, at)| at.elapsed() > renewal_interval(open.ttl))
+                    {
+                        *failure = None;
+                    }
+                    *retries = Backoff::new(open.ttl);
+                    return started + renewal_interval(open.ttl);
+                }
+                Ok(renewal) => {
+                    if let Some(failure) = &renewal.failure {
+                        self.note_failure(failure);
+                    }
+                    return Instant::now() + retries.next();
+                }
+                Err(_) => due = Instant::now() + retries.next(),
+            }
+        }
+    }
+}
+
+/// The server may still have a session that the client has given up, and requests that were stuck
+/// on the way may yet revive it or join a queue. Closing it frees their names.
+async fn close_abandoned(session: Arc<dyn Session>, ttl: Duration, limit: Duration) {
+    let mut backoff = Backoff::new(ttl);
+    loop {
+        match timeout(limit, session.close()).await {
+            Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {}
+            Ok(_) => return,
+            Err(_) => {}
+        }
+        backoff.pause().await;
+    }
+}

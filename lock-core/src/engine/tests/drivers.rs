@@ -1,0 +1,114 @@
+//! Drivers that misbehave.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use tokio::time::sleep;
+
+use super::setup::ms;
+use crate::{
+    ErrorKind, Request, Result,
+    driver::{Driver, Entry, Place, Renewal, Roster, Session, Settings, Standing, Stored},
+    engine::Engine,
+};
+
+/// It grants every join, and panics in the call that it is told to.
+#[derive(Clone, Default)]
+struct Odd {
+    ttl: Duration,
+    panics_in: &'static str,
+    opened: Arc<AtomicUsize>,
+}
+
+impl Odd {
+    fn call<T>(&self, name: &str, output: T) -> Result<T> {
+        assert!(self.panics_in != name, "trouble in {name}");
+        Ok(output)
+    }
+
+    async fn connect(&self) -> Engine {
+        Engine::connect(self.clone(), "odd".into(), Settings::default()).await.unwrap()
+    }
+}
+
+#[async_trait]
+impl Driver for Odd {
+    async fn open(&self) -> Result<Arc<dyn Session>> {
+        self.opened.fetch_add(1, SeqCst);
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl Session for Odd {
+    fn ttl(&self) -> Duration {
+        self.ttl
+    }
+    async fn join(&self, _: &Entry, _: &str) -> Result<(Place, Standing)> {
+        self.call("join", (Place::new(1), Standing::Granted))
+    }
+    async fn check(&self, _: &Entry, _: Place) -> Result<Standing> {
+        Ok(Standing::Granted)
+    }
+    async fn amend(&self, _: &Entry, _: Place, _: &str) -> Result<bool> {
+        Ok(true)
+    }
+    async fn leave(&self, _: &Entry) -> Result<bool> {
+        Ok(true)
+    }
+    async fn renew(&self, roster: &Roster) -> Result<Renewal> {
+        self.call("renew", Renewal::new(roster.taken_at()))
+    }
+    async fn read(&self, _: &str) -> Result<Vec<Stored>> {
+        self.call("read", Vec::new())
+    }
+    async fn evict(&self, _: &str, _: &Stored) -> Result<bool> {
+        Ok(false)
+    }
+    async fn names(&self, _: &str) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn session_that_dies_at_birth_is_opened_again_with_a_backoff() {
+    let driver = Odd::default();
+    let _engine = driver.connect().await;
+    sleep(ms(10_000)).await;
+    assert!((30..100).contains(&driver.opened.load(SeqCst)), "{:?}", driver.opened);
+}
+
+#[tokio::test(start_paused = true)]
+async fn panic_in_a_driver_closes_the_client_and_is_named_as_the_cause() {
+    for panics_in in ["join", "renew", "read"] {
+        let engine = Odd { ttl: ms(1000), panics_in, ..Odd::default() }.connect().await;
+        let guard = engine.acquire(Request::new("a")).await;
+        let _ = engine.inspect("a").await;
+        sleep(ms(500)).await;
+        assert!(!guard.is_ok_and(|guard| guard.is_held()));
+        let error = engine.acquire(Request::new("b")).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Closed);
+        assert!(
+            error.to_string().ends_with(&format!("panicked: trouble in {panics_in}")),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn driver_without_keeps_says_so() {
+    let engine = Odd { ttl: Duration::MAX, ..Odd::default() }.connect().await;
+    let token = engine.acquire(Request::new("a")).await.unwrap().token();
+    let kept = engine.acquire(Request::new("a").with_keep_for(ms(1))).await.unwrap_err();
+    let extended = engine.extend("a", token, ms(1)).await.unwrap_err();
+    assert_eq!([kept.kind(), extended.kind()], [ErrorKind::Unsupported; 2]);
+}

@@ -1,0 +1,25 @@
+//! The whole lock on any key-value store that has compare-and-swap.
+//!
+//! Implement [`Store`], and return a [`StoreDriver`] from your [`Backend`](crate::driver::Backend).
+//!
+//! Each client has one record, its session, which it writes again to renew. Each name in use has one
+//! record, its queue. A session is dead once the store's clock says that it was not written for a
+//! TTL. Whoever sees that deletes it by version, and only then removes its entries, so a renewal
+//! that comes late fails and revives nothing.
+
+mod inbox;
+mod name_task;
+mod pace;
+mod queue;
+mod records;
+mod session;
+mod sessions;
+mod shared;
+mod swap;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod traits;
+
+pub use session::StoreDriver;
+pub use traits::{Item, Store};

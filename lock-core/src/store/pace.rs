@@ -1,0 +1,85 @@
+//! How long to wait between polls, and after a write has lost a race.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::driver::EntryId;
+
+/// The longest pause between polls.
+pub(super) const POLL: Duration = Duration::from_millis(200);
+/// The same where hints are complete. Such a poll only makes up for a hint that was lost unnoticed.
+pub(super) const RARE_POLL: Duration = Duration::from_secs(2);
+const SHORTEST: Duration = Duration::from_millis(1);
+
+/// Follows how fast a queue moves, so that a client polls when its turn is near.
+#[derive(Default)]
+pub(super) struct Pace {
+    /// The client's first entry that waits, how many must leave before its turn, and since when.
+    waiting: Option<(EntryId, usize, Instant)>,
+    /// The time that each of the last departures took.
+    step: Duration,
+}
+
+impl Pace {
+    pub(super) fn observe(&mut self, first: Option<(EntryId, usize)>, now: Instant) {
+        if let (Some((id, distance)), Some((same, before, since))) = (first, self.waiting)
+            && id == same
+        {
+            if distance >= before {
+                return;
+            }
+            let step = (now - since).div_f64((before - distance) as f64);
+            // A client that oversleeps its turn stalls the queue. If the others took that for its
+            // pace, they would oversleep too.
+            self.step = step.min(self.step.max(SHORTEST).mul_f64(1.25));
+        }
+        self.waiting = first.map(|(id, distance)| (id, distance, now));
+    }
+
+    /// How many entries must leave before one of this client's is granted, if one waits.
+    pub(super) fn distance(&self) -> Option<usize> {
+        self.waiting.map(|(_, distance, _)| distance)
+    }
+
+    /// Half the time that those ahead are likely to need. While nothing moves, it grows.
+    pub(super) fn pause(&self, now: Instant) -> Duration {
+        let Some((_, distance, since)) = self.waiting else { return POLL };
+        let others = self.step.max(SHORTEST).mul_f64((distance - 1) as f64 / 2.0);
+        others.max((now - since) / 4).clamp(SHORTEST, POLL)
+    }
+}
+
+/// When to read something again that expires in `left`. A store's clock may move in steps of a
+/// second, which makes `left` too long by that much, so the last second is polled.
+pub(super) fn look_again(left: Duration) -> Duration {
+    let early = left.saturating_sub(Duration::from_secs(1)).min(Duration::from_secs(3600));
+    early.max(left.clamp(SHORTEST, POLL))
+}
+
+/// The pause after so many races were lost in a row, by attempts that each took `attempt`.
+pub(super) fn after_conflicts(conflicts: u32, attempt: Duration) -> Duration {
+    // Slow attempts are the sign of a store that the racers overload, and they must give it more room.
+    let longest = (attempt * 16).clamp(POLL, Duration::from_secs(1));
+    (attempt * (1 << conflicts.min(8))).min(longest).mul_f64(fastrand::f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn next_in_line_polls_fastest_and_an_idle_queue_slowest() {
+        let (start, ms, mut pace) = (Instant::now(), Duration::from_millis, Pace::default());
+        let mut pause_at = |millis, distance| {
+            pace.observe(Some((EntryId(1), distance)), start + ms(millis));
+            pace.pause(start + ms(millis))
+        };
+        assert_eq!(pause_at(0, 21), ms(10));
+        assert_eq!(pause_at(10, 11), ms(5));
+        assert_eq!(pause_at(190, 9), ms(5), "one stall is not the pace");
+        assert_eq!(pause_at(200, 1), ms(1));
+        assert_eq!(pause_at(240, 1), ms(10));
+        assert_eq!(pause_at(5000, 1), POLL);
+    }
+}

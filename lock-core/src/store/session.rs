@@ -1,0 +1,291 @@
+//! The driver that runs on any [`Store`].
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use futures_util::future::{BoxFuture, join_all};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::{
+    name_task::{Answer, Caller, NameTasks, Seen},
+    queue::{Op, Queued},
+    records::{QUEUES, Records},
+    sessions::{OwnSession, SessionId, add_suspect},
+    shared::Shared,
+    swap::View,
+    sweep::{names_in_use, sweep},
+    traits::Store,
+};
+use crate::{
+    Error, Result,
+    driver::{
+        Driver, Entry, EntryId, Place, Renewal, Roster, Session, Settings, Standing, Stored, Wake,
+        util::spawn,
+    },
+};
+
+/// How many of its holds a session looks for after each renewal, in turn. It is how a holder learns
+/// that its record was deleted by hand, or lost by the store.
+const SPOT_CHECKS: usize = 4;
+/// How long a client that never lived long enough to sweep may spend on it as it closes.
+const CLOSING_SWEEP: Duration = Duration::from_millis(250);
+
+/// A [`Driver`] that keeps the whole contract on a [`Store`].
+pub struct StoreDriver {
+    settings: Settings,
+    new_store: Box<dyn Fn() -> Arc<dyn Store> + Send + Sync>,
+}
+
+impl StoreDriver {
+    /// A driver for the namespace, TTL and request timeout in `settings`. Each session gets a store
+    /// from `new_store`, which should connect on first use, and drops it when it ends.
+    pub fn new<S: Store>(
+        settings: &Settings,
+        new_store: impl Fn() -> S + Send + Sync + 'static,
+    ) -> Self {
+        Self { settings: settings.clone(), new_store: Box::new(move || Arc::new(new_store())) }
+    }
+}
+
+#[async_trait]
+impl Driver for StoreDriver {
+    async fn open(&self) -> Result<Arc<dyn Session>> {
+        let records = Records::new((self.new_store)(), &self.settings);
+        let renewals = records.for_renewals();
+        // The read has the other connection made meanwhile, and shows that it may read.
+        let (first_write, first_read) = (renewals.patient(), records.patient());
+        let probe = records.key(QUEUES, "");
+        let (own, _) = tokio::try_join!(OwnSession::open(&first_write), first_read.read(&probe))?;
+        let first_sweep = Instant::now() + self.settings.ttl.mul_f64(1.0 + fastrand::f64());
+        Ok(Arc::new(StoreSession {
+            tasks: Arc::new(NameTasks::new(Shared::new(records, own.id))),
+            renewals,
+            own: Arc::new(own),
+            next_spot_check: Mutex::new(0),
+            next_sweep: Arc::new(Mutex::new(first_sweep)),
+            has_joined: AtomicBool::new(false),
+            has_swept: AtomicBool::new(false),
+        }))
+    }
+}
+
+struct StoreSession {
+    tasks: Arc<NameTasks>,
+    renewals: Records,
+    own: Arc<OwnSession>,
+    /// The least entry id to look for next.
+    next_spot_check: Mutex<u64>,
+    next_sweep: Arc<Mutex<Instant>>,
+    has_joined: AtomicBool,
+    has_swept: AtomicBool,
+}
+
+impl StoreSession {
+    async fn call(&self, entry: &Entry, op: Op) -> Result<Answer> {
+        let in_doubt = entry.in_doubt() && entry.place().is_none();
+        let caller = if in_doubt { Caller::EntryInDoubt } else { Caller::Entry };
+        self.tasks.call(entry.name(), op, caller).await
+    }
+
+    /// Looks for the suspects. One that cannot be looked for keeps its old deadline.
+    async fn check_suspects(&self, roster: &Roster, renewal: &mut Renewal) {
+        let suspects: Vec<_> = {
+            let mut ids = self.own.suspects.lock();
+            ids.retain(|id| !roster.is_stray(*id));
+            roster.placed().filter(|(entry, _)| ids.contains(&entry.id())).collect()
+        };
+        let limit = self.renewals.timeouts.renewal;
+        let look = |&(entry, place)| timeout(limit, exists(&self.renewals, entry, place));
+        for ((entry, _), outcome) in suspects.iter().zip(join_all(suspects.iter().map(look)).await)
+        {
+            match outcome {
+                Ok(Ok(true)) => {}
+                Ok(Ok(false)) => renewal.gone.push(entry.id()),
+                _ => renewal.unconfirmed.push(entry.id()),
+            }
+        }
+    }
+
+    /// Starts what is done now and then, and must not hold up a renewal.
+    fn start_upkeep(&self, roster: &Roster) {
+        let shared = &self.tasks.shared;
+        shared.entries.lock().retain(|id| !roster.is_stray(*id));
+        shared.others.forget_older_than(self.ttl() * 2);
+        for name in shared.doubted_names() {
+            let tasks = self.tasks.clone();
+            spawn(async move {
+                let asked = Instant::now();
+                if tasks.call(&name, Op::Look, Caller::Entry).await.is_ok() {
+                    tasks.shared.cleared(&name, asked);
+                }
+            });
+        }
+        for (entry, place) in self.next_spot_checks(roster) {
+            let (records, own) = (shared.records.clone(), self.own.clone());
+            spawn(async move {
+                if matches!(exists(&records, &entry, place).await, Ok(false)) {
+                    own.suspects.lock().insert(entry.id());
+                }
+            });
+        }
+        let mut next_sweep = self.next_sweep.lock();
+        if *next_sweep <= Instant::now() {
+            *next_sweep = Instant::now() + self.ttl() * 2;
+            self.has_swept.store(true, Relaxed);
+            let (tasks, next_sweep) = (self.tasks.clone(), self.next_sweep.clone());
+            spawn(async move {
+                if let Ok(pause) = sweep(&tasks).await {
+                    *next_sweep.lock() = Instant::now() + pause.mul_f64(0.5 + fastrand::f64());
+                }
+            });
+        }
+    }
+
+    fn next_spot_checks(&self, roster: &Roster) -> Vec<(Entry, Place)> {
+        let mut next = self.next_spot_check.lock();
+        let mut holds: Vec<_> = roster.placed().filter(|(entry, _)| entry.is_granted()).collect();
+        holds.sort_unstable_by_key(|(entry, _)| entry.id().0.wrapping_sub(*next));
+        holds.truncate(SPOT_CHECKS);
+        *next = holds.last().map_or(0, |(entry, _)| entry.id().0.wrapping_add(1));
+        holds.into_iter().map(|(entry, place)| (entry.clone(), place)).collect()
+    }
+}
+
+/// Whether the entry is where it was. A late write may have brought it back, further behind.
+async fn exists(records: &Records, entry: &Entry, place: Place) -> Result<bool> {
+    let view = View::read(records, &records.key(QUEUES, entry.name())).await?;
+    let is_same =
+        |queued: &Queued| queued.id == entry.id() && queued.sequence == Some(place.sequence);
+    Ok(view.queue.entries.iter().any(is_same))
+}
+
+/// Whether the entry is granted; `None` if it is gone.
+fn is_granted(seen: &Seen, id: EntryId, place: Place) -> Option<bool> {
+    let (sequence, is_granted) = *seen.own.get(&id)?;
+    (sequence == place.sequence).then_some(is_granted)
+}
+
+fn standing(entry: &Entry, place: Place, Answer { seen, mut later, .. }: Answer) -> Standing {
+    let id = entry.id();
+    match is_granted(&seen, id, place) {
+        Some(true) => Standing::Granted,
+        Some(false) if !entry.is_granted() => Standing::Blocked(Box::pin(async move {
+            let news = later.wait_for(|seen| is_granted(seen, id, place) != Some(false)).await;
+            match news.map(|seen| is_granted(&seen, id, place)) {
+                Ok(Some(true)) => Wake::Granted,
+                _ => Wake::Check,
+            }
+        })),
+        _ => Standing::Gone,
+    }
+}
+
+#[async_trait]
+impl Session for StoreSession {
+    fn ttl(&self) -> Duration {
+        self.renewals.timeouts.ttl
+    }
+
+    async fn warnings(&self) -> Vec<String> {
+        let warnings = self.renewals.store.warnings();
+        timeout(self.renewals.timeouts.renewal, warnings).await.unwrap_or_default()
+    }
+
+    async fn missing_rights(&self) -> Result<Vec<String>> {
+        self.tasks.shared.records.store.missing_rights().await
+    }
+
+    async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
+        self.has_joined.store(true, Relaxed);
+        self.tasks.shared.entries.lock().insert(entry.id());
+        let queued = Queued::new(entry.id(), entry.mode(), Some(self.own.id), record);
+        let answer = self.call(entry, Op::Join(queued)).await?;
+        let removed = || Error::unavailable("the entry was removed as it joined");
+        let place = Place::new(answer.seen.own.get(&entry.id()).ok_or_else(removed)?.0);
+        Ok((place, standing(entry, place, answer)))
+    }
+
+    async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
+        Ok(standing(entry, place, self.call(entry, Op::Look).await?))
+    }
+
+    async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
+        let answer = self.call(entry, Op::Amend(entry.id(), record.to_owned())).await?;
+        Ok(!matches!(standing(entry, place, answer), Standing::Gone))
+    }
+
+    async fn leave(&self, entry: &Entry) -> Result<bool> {
+        let op = if entry.is_kept() { Op::Detach(entry.id()) } else { Op::Remove(entry.id()) };
+        let (answer, shared) = (self.call(entry, op).await, &self.tasks.shared);
+        // A write that makes the queue anew cannot be fenced. And the engine may not call again.
+        if entry.in_doubt() || answer.is_err() {
+            shared.doubt(entry.name());
+        }
+        let found = answer?.found;
+        shared.entries.lock().remove(&entry.id());
+        Ok(found)
+    }
+
+    async fn renew(&self, roster: &Roster) -> Result<Renewal> {
+        let mut renewal = Renewal::new(roster.taken_at());
+        self.own.renew(&self.renewals).await?;
+        self.check_suspects(roster, &mut renewal).await;
+        self.start_upkeep(roster);
+        Ok(renewal)
+    }
+
+    async fn read(&self, name: &str) -> Result<Vec<Stored>> {
+        let view = &self.tasks.call(name, Op::Look, Caller::Observer).await?.seen.view;
+        Ok(view.queue.entries.iter().map(|queued| queued.stored(view.now)).collect())
+    }
+
+    async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
+        let mut later = self.tasks.call(name, Op::Look, Caller::Observer).await?.later;
+        Ok(Box::pin(async move { drop(later.changed().await) }))
+    }
+
+    fn can_keep(&self) -> bool {
+        true
+    }
+
+    async fn keep(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
+        let op = Op::Keep(entry.id(), record.to_owned(), entry.keep_for().unwrap_or_default());
+        Ok(matches!(standing(entry, place, self.call(entry, op).await?), Standing::Granted))
+    }
+
+    async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
+        Ok(self.tasks.call(name, Op::Extend(stored.clone(), duration), Caller::Entry).await?.found)
+    }
+
+    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
+        // First, so that the holder learns of it even if this client dies in between.
+        if let Some((session, id)) =
+            SessionId::from_bits(stored.version).zip(EntryId::parse(&stored.key))
+        {
+            add_suspect(&self.tasks.shared.records, session, id).await?;
+        }
+        Ok(self.tasks.call(name, Op::Evict(stored.clone()), Caller::Entry).await?.found)
+    }
+
+    async fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        names_in_use(&self.tasks, prefix).await
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.tasks.stop_all();
+        self.tasks.shared.entries.lock().clear();
+        self.own.close(&self.renewals).await?;
+        // Otherwise a fleet of short jobs would never clean up.
+        if self.has_joined.load(Relaxed) && !self.has_swept.swap(true, Relaxed) {
+            let _ = timeout(CLOSING_SWEEP, sweep(&self.tasks)).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! Holds that outlive their session: the entry's twin is on a lease of its own, which nobody renews.
+
+use std::time::Duration;
+
+use etcd_client::{
+    Compare, CompareOp, KeyValue, LeaseGrantOptions, PutOptions, Txn, TxnOp, TxnOpResponse,
+};
+use lock_core::{Error, ErrorKind, Result, driver::Stored};
+
+use crate::{
+    connection::Connection,
+    error::{classify, malformed},
+    protocol::{FIRST_KEEP_LEASE, if_on_lease, twin_of, was_created_at, whole_seconds},
+};
+
+/// Moves the twin of a granted entry to a lease of `duration`. Returns false if either is gone.
+pub(crate) async fn keep(
+    link: &Connection,
+    key: &str,
+    sequence: u64,
+    record: &str,
+    duration: Duration,
+) -> Result<bool> {
+    let (twin, lease) = (twin_of(key), grant(link, whole_seconds(duration)).await?);
+    let put = TxnOp::put(&*twin, record, Some(PutOptions::new().with_lease(lease)));
+    // Only once, or a copy that lands late could undo an extension.
+    let move_twin = if_on_lease(&twin, 1..FIRST_KEEP_LEASE, put);
+    let amend = TxnOp::put(key, record, Some(PutOptions::new().with_ignore_lease()));
+    let txn = Txn::new().when([was_created_at(key, sequence)]).and_then([move_twin, amend]);
+    let response = link.kv().txn(txn).await.map_err(failure)?;
+    if matches!(response.op_responses().first(), Some(TxnOpResponse::Txn(moved)) if moved.succeeded())
+    {
+        return Ok(true);
+    }
+    let _ = link.leases().revoke(lease).await;
+    // An earlier attempt has landed, and the time must count from this one.
+    while let Some(found) = get(link, &twin).await?.filter(|_| response.succeeded()) {
+        if lengthen(link, &found, duration).await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+pub(crate) async fn extend(link: &Connection, twin: &Stored, duration: Duration) -> Result<bool> {
+    match get(link, &twin.key).await? {
+        Some(found) if found.mod_revision() == twin.version => {
+            lengthen(link, &found, duration).await
+        }
+        _ => Ok(false),
+    }
+}
+
+/// Moves a twin to a lease that lasts at least `duration`, and no less than its present one.
+/// Returns false if the twin has changed.
+async fn lengthen(link: &Connection, twin: &KeyValue, duration: Duration) -> Result<bool> {
+    let present = link.leases().time_to_live(twin.lease(), None).await.map_err(failure)?;
+    // The server rounds down what is left.
+    let (left, term) = (present.ttl(), present.header().ok_or_else(malformed)?.raft_term());
+    // A former leader may end a lease at the time that it knew of, whatever its successor says.
+    if left >= whole_seconds(duration) && twin.lease() & TERM_BITS == term.cast_signed() & TERM_BITS
+    {
+        return Ok(true);
+    }
+    let lease = grant(link, whole_seconds(duration).max(left.saturating_add(1))).await?;
+    let unchanged = Compare::mod_revision(twin.key(), CompareOp::Equal, twin.mod_revision());
+    let put =
+        TxnOp::put(twin.key(), "", Some(PutOptions::new().with_ignore_value().with_lease(lease)));
+    let txn = Txn::new().when([unchanged]).and_then([put]);
+    let moved = link.kv().txn(txn).await.map_err(failure)?.succeeded();
+    let _ = link.leases().revoke(if moved { twin.lease() } else { lease }).await;
+    Ok(moved)
+}
+
+/// A keep's lease id ends as the Raft term does in which it was granted.
+const TERM_BITS: i64 = 0xffff;
+
+async fn grant(link: &Connection, seconds: i64) -> Result<i64> {
+    let id =
+        FIRST_KEEP_LEASE | fastrand::i64(0..1 << 46) << 16 | link.term.cast_signed() & TERM_BITS;
+    link.leases()
+        .grant(seconds, Some(LeaseGrantOptions::new().with_id(id)))
+        .await
+        .map_err(classify)?;
+    Ok(id)
+}
+
+/// The twin, if it is on a keep's lease.
+async fn get(link: &Connection, twin: &str) -> Result<Option<KeyValue>> {
+    let found = link.kv().get(twin, None).await.map_err(classify)?.take_kvs().pop();
+    Ok(found.filter(|twin| twin.lease() >= FIRST_KEEP_LEASE))
+}
+
+/// That a keep's lease is missing says nothing of the session's.
+fn failure(error: etcd_client::Error) -> Error {
+    match classify(error) {
+        error if error.kind() == ErrorKind::Lost => {
+            Error::new(ErrorKind::Unavailable, error.to_string())
+        }
+        error => error,
+    }
+}

@@ -1,0 +1,227 @@
+//! Finds the master through Sentinel.
+//!
+//! A client uses a master only while a majority of the Sentinels name it. Two majorities share a
+//! Sentinel, so once any client uses a new master, no client renews on the old one, not even one
+//! that is cut off together with it.
+
+use std::{
+    collections::HashMap,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use lock_core::{
+    Error, ErrorKind, Result,
+    driver::{
+        Credentials, Host,
+        util::{Endpoint, Link, Reconnector},
+    },
+};
+use redis::aio::MultiplexedConnection;
+use tokio::time::timeout;
+
+use crate::{
+    config::Config,
+    socket::{self, Login, query},
+};
+
+pub(super) struct Sentinels {
+    config: Arc<Config>,
+    master_name: String,
+    credentials: Option<Credentials>,
+    members: Vec<Reconnector<MultiplexedConnection>>,
+    /// How many Sentinels there are by their own account, listed in the URL or not.
+    total: AtomicUsize,
+}
+
+/// What one Sentinel says.
+#[derive(Clone)]
+pub(super) struct Vote {
+    pub(super) host: Host,
+    /// Rises with every failover.
+    pub(super) epoch: u64,
+    /// The master that this Sentinel is replacing right now.
+    replacing: Option<Host>,
+    sentinels: usize,
+}
+
+/// For whose answers to wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
+    Majority,
+    /// Also every other Sentinel that is connected, since only the one that leads a failover knows
+    /// of it before the promotion.
+    All,
+}
+
+impl Sentinels {
+    pub(super) fn new(
+        config: Arc<Config>,
+        master_name: String,
+        credentials: Option<Credentials>,
+    ) -> Self {
+        let mut hosts = config.hosts.clone();
+        hosts.sort_by_key(Host::to_string);
+        hosts.dedup();
+        let member = |host| Reconnector::new(slice::from_ref(host), config.timeouts);
+        let members = hosts.iter().map(member).collect();
+        Self { config, master_name, credentials, members, total: AtomicUsize::new(0) }
+    }
+
+    /// The master that a majority names.
+    pub(super) async fn master(&self) -> Result<Vote> {
+        Ok(self.poll(Wait::Majority).await?.0)
+    }
+
+    /// Fails unless a majority names the master at `endpoint`, and no Sentinel that has answered is
+    /// replacing it. The connection is closed if they name another.
+    pub(super) async fn confirm(&self, endpoint: &Endpoint, wait: Wait) -> Result<()> {
+        let polled = timeout(self.config.timeouts.renewal, self.poll(wait)).await;
+        let (named, votes) =
+            polled.map_err(|_| unavailable("no majority of the Sentinels answers"))??;
+        if named.host != *endpoint.host() {
+            endpoint.close();
+            return Err(unavailable("the Sentinels name another master"));
+        }
+        let objects = |vote: &Vote| {
+            vote.replacing.as_ref() == Some(&named.host)
+                || (vote.host != named.host && vote.epoch > named.epoch)
+        };
+        if votes.iter().any(objects) { Err(unavailable("a failover is under way")) } else { Ok(()) }
+    }
+
+    /// Connects to those that a poll has not waited for.
+    pub(super) async fn reconnect(&self) {
+        let attempts = join_all(self.members.iter().map(|member| self.link(member)));
+        let _ = timeout(self.config.timeouts.renewal, attempts).await;
+    }
+
+    pub(super) fn warning(&self) -> Option<String> {
+        let (listed, total) = (self.members.len(), self.total.load(Relaxed));
+        (listed < total)
+            .then(|| format!("the URL lists {listed} of the {total} Sentinels; list them all"))
+    }
+
+    /// How many must agree. Without `recovery_wait`, a URL that lists only some still works.
+    fn majority(&self, total: usize) -> Result<usize> {
+        let (listed, majority) = (self.members.len(), total / 2 + 1);
+        if listed >= total {
+            Ok(majority)
+        } else if self.config.recovery_wait.is_zero() {
+            Ok(listed.div_ceil(2))
+        } else if listed >= majority {
+            Ok(majority)
+        } else {
+            let message = format!(
+                "recovery_wait needs a majority of the {total} Sentinels, and the URL lists {listed}; \
+                 list them all"
+            );
+            Err(Error::new(ErrorKind::InvalidInput, message))
+        }
+    }
+
+    /// Returns the majority's vote, and all that came in.
+    async fn poll(&self, wait: Wait) -> Result<(Vote, Vec<Vote>)> {
+        let mut asked = FuturesUnordered::new();
+        let mut awaited = 0;
+        for member in &self.members {
+            let is_awaited = usize::from(wait == Wait::All && member.current().is_some());
+            awaited += is_awaited;
+            asked.push(async move { (self.ask(member).await, is_awaited) });
+        }
+        let (mut votes, mut named, mut failure) = (Vec::new(), None, None::<Error>);
+        while let Some((answer, was_awaited)) = asked.next().await {
+            awaited -= was_awaited;
+            match answer {
+                Ok(vote) => {
+                    votes.push(vote);
+                    named = self.count(&votes)?;
+                }
+                // A refusal says more than a Sentinel that is down.
+                Err(error) if failure.is_none() || error.kind() != ErrorKind::Unavailable => {
+                    failure = Some(error);
+                }
+                Err(_) => {}
+            }
+            if named.is_some() && awaited == 0 {
+                break;
+            }
+        }
+        match (named, failure) {
+            (Some(named), _) => Ok((named, votes)),
+            (None, Some(failure)) if votes.is_empty() => Err(failure),
+            (None, Some(failure)) => {
+                Err(unavailable(&format!("no majority of the Sentinels agrees: {failure}")))
+            }
+            (None, None) => Err(unavailable("the Sentinels disagree about the master")),
+        }
+    }
+
+    /// The newest vote for the master that has a majority, if one has.
+    fn count(&self, votes: &[Vote]) -> Result<Option<Vote>> {
+        // A Sentinel that has just started knows of no others yet.
+        let known = votes.iter().map(|vote| vote.sentinels).max().unwrap_or(0);
+        let total = known.max(self.members.len());
+        self.total.store(total, Relaxed);
+        let majority = self.majority(total)?;
+        let wins =
+            |vote: &&Vote| votes.iter().filter(|other| other.host == vote.host).count() >= majority;
+        Ok(votes.iter().filter(wins).max_by_key(|vote| vote.epoch).cloned())
+    }
+
+    async fn link(
+        &self,
+        member: &Reconnector<MultiplexedConnection>,
+    ) -> Result<Arc<Link<MultiplexedConnection>>> {
+        let login = &Login::of_sentinel(&self.config, self.credentials.clone());
+        member.get(|endpoint| async move { socket::open(&endpoint, login).await }).await
+    }
+
+    async fn ask(&self, member: &Reconnector<MultiplexedConnection>) -> Result<Vote> {
+        let (link, name) = (self.link(member).await?, &*self.master_name);
+        // In this order, a new epoch never comes with the old address. While a failover ends, only
+        // the second reply has the new one.
+        let (state, address) =
+            (["SENTINEL", "MASTER", name], ["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name]);
+        let vote = async {
+            let (state, address) = tokio::join!(
+                biased;
+                query::<HashMap<String, String>>((*link).clone(), &state),
+                query::<Option<(String, u16)>>((*link).clone(), &address),
+            );
+            let unknown = || {
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("Sentinel knows no master called {name:?}"),
+                )
+            };
+            let (name, port) = address?.ok_or_else(unknown)?;
+            Ok(Vote::new(Host::new(name, port), &state?))
+        };
+        link.request(self.config.timeouts.renewal * 3 / 4, vote).await
+    }
+}
+
+impl Vote {
+    fn new(host: Host, state: &HashMap<String, String>) -> Self {
+        let field = |name: &str| state.get(name).map_or("", String::as_str);
+        // A Sentinel that still waits to be elected may never be.
+        let leads_failover = field("flags").contains("force_failover")
+            || !matches!(field("failover-state"), "" | "wait_start");
+        let old = Host::new(field("ip"), field("port").parse().unwrap_or(0));
+        Self {
+            host,
+            epoch: field("config-epoch").parse().unwrap_or(0),
+            replacing: leads_failover.then_some(old),
+            sentinels: field("num-other-sentinels").parse().unwrap_or(0_usize).saturating_add(1),
+        }
+    }
+}
+
+fn unavailable(message: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}

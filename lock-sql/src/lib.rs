@@ -1,0 +1,38 @@
+//! lock-any's drivers for PostgreSQL, MySQL and SQLite, a feature each. Most programs use them through
+//! the `lock-any` crate, by URL.
+//!
+//! ```no_run
+//! use lock_core::DistributedLockExt;
+//!
+//! # #[cfg(feature = "postgres")]
+//! # async fn example() -> lock_core::Result<()> {
+//! let locks = lock_sql::PostgresLock::connect("postgres://app@localhost/shop").await?;
+//! let guard = locks.lock("billing").await?;
+//! guard.release().await
+//! # }
+//! ```
+
+#![cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
+#![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
+
+mod config;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod link;
+#[cfg(feature = "mysql")]
+mod mysql;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod protocol;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod ssl_mode;
+mod statement;
+mod store;
+
+#[cfg(feature = "mysql")]
+pub use mysql::{MySqlBackend, MySqlLock};
+#[cfg(feature = "postgres")]
+pub use postgres::{PostgresBackend, PostgresLock};
+#[cfg(feature = "sqlite")]
+pub use sqlite::{SqliteBackend, SqliteLock};

@@ -1,0 +1,29 @@
+use lock_core::{Error, ErrorKind};
+
+use crate::store::Failure;
+
+const NO_SUCH_TABLE: u16 = 1146;
+
+pub(super) fn classify(error: mysql_async::Error) -> Failure {
+    let mysql_async::Error::Server(refusal) = error else {
+        return Error::from_cause(ErrorKind::Unavailable, error).into();
+    };
+    let kind = match (refusal.code, refusal.state.get(..2).unwrap_or_default()) {
+        // No right to the database, host or table; a locked account; an expired password; TLS is needed.
+        (1044 | 1130 | 1142 | 1143 | 3118 | 4151 | 1820 | 1862 | 3159, _) | (_, "28") => {
+            ErrorKind::PermissionDenied
+        }
+        // No such database.
+        (1049, _) => ErrorKind::InvalidInput,
+        // The disk or the table is full.
+        (1021 | 1114, _) => ErrorKind::Overloaded,
+        // Too many connections; a lock wait timeout; read-only; a failed commit; killed; too slow.
+        (1040 | 1203 | 1226 | 1205 | 1290 | 1792 | 1836 | 1180 | 3024 | 4031, _) => {
+            ErrorKind::Unavailable
+        }
+        // The connection; a deadlock; interrupted.
+        (_, "08" | "40" | "70") => ErrorKind::Unavailable,
+        _ => ErrorKind::Other,
+    };
+    Failure { error: Error::new(kind, refusal.message), lacks_table: refusal.code == NO_SUCH_TABLE }
+}

@@ -1,0 +1,73 @@
+//! MySQL and MariaDB.
+
+mod config;
+mod connection;
+mod error;
+
+use std::sync::Arc;
+
+use lock_core::{
+    Result,
+    driver::{Backend, Driver, Engine, LockUrl, UrlShape},
+    store::StoreDriver,
+};
+
+use self::{config::Config, connection::MySql};
+use crate::{
+    protocol::{Dialect, Table},
+    store::SqlStore,
+};
+
+/// Binary columns mean the same in every collation.
+static DIALECT: Dialect = Dialect {
+    columns: "(name VARBINARY(2048) PRIMARY KEY, version BIGINT NOT NULL, written BIGINT NOT NULL, \
+              value MEDIUMBLOB NOT NULL) ENGINE = InnoDB ROW_FORMAT = DYNAMIC",
+    now: "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+    greatest: "GREATEST",
+    keep_existing: "ON DUPLICATE KEY UPDATE version = version",
+    raise_existing: |_| "ON DUPLICATE KEY UPDATE version = GREATEST(version, ?)".to_owned(),
+    set_and_tell: |table, value, condition| {
+        format!("UPDATE {table} SET version = LAST_INSERT_ID({value}) WHERE {condition}")
+    },
+};
+
+/// A client of MySQL or MariaDB. Clones are the same client, and share its two connections.
+#[derive(Clone, Debug)]
+pub struct MySqlLock(Engine);
+
+lock_core::wrap_backend!(MySqlLock, MySqlBackend);
+
+/// The backend of `mysql://` and `mariadb://` URLs.
+#[derive(Clone, Copy, Debug)]
+pub struct MySqlBackend;
+
+impl Backend for MySqlBackend {
+    fn schemes(&self) -> &[&str] {
+        &["mysql", "mariadb"]
+    }
+
+    fn settings(&self) -> &[&str] {
+        config::SETTINGS
+    }
+
+    fn url_shape(&self, _scheme: &str) -> UrlShape {
+        UrlShape::Database
+    }
+
+    fn default_port(&self, _scheme: &str) -> Option<u16> {
+        Some(config::PORT)
+    }
+
+    fn supports_tls(&self) -> bool {
+        cfg!(feature = "tls")
+    }
+
+    fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
+        let begin = vec!["START TRANSACTION".to_owned()];
+        let table =
+            Arc::new(Table { name: crate::config::table(url, '`')?, dialect: &DIALECT, begin });
+        let config = Arc::new(Config::new(url)?);
+        let new_store = move || SqlStore::pair(&table, [(); 2].map(|()| MySql::new(&config)));
+        Ok(Box::new(StoreDriver::new(url.settings(), new_store)))
+    }
+}

@@ -1,0 +1,31 @@
+use lock_core::{Error, ErrorKind};
+
+use crate::store::Failure;
+
+pub(super) fn classify(error: tokio_postgres::Error) -> Failure {
+    let Some(refusal) = error.as_db_error() else {
+        let is_login = error.to_string().starts_with("authentication error");
+        let kind = if is_login { ErrorKind::PermissionDenied } else { ErrorKind::Unavailable };
+        return Error::from_cause(kind, error).into();
+    };
+    let (code, message) = (refusal.code().code(), refusal.message());
+    let kind = match (code, code.get(..2).unwrap_or_default()) {
+        ("42501", _) | (_, "28") => ErrorKind::PermissionDenied,
+        // PgBouncer has one code for all its errors.
+        ("08P01", _) if message.contains("authentication failed") => ErrorKind::PermissionDenied,
+        ("08P01", _) if message.starts_with("no such") || message.starts_with("unsupported") => {
+            ErrorKind::InvalidInput
+        }
+        // No such database, or schema.
+        (_, "3D" | "3F") => ErrorKind::InvalidInput,
+        // The disk is full.
+        ("53100", _) => ErrorKind::Overloaded,
+        // A prepared statement is outdated or gone. A new connection prepares it again.
+        ("0A000", _) if message.starts_with("cached plan") => ErrorKind::Unavailable,
+        ("26000", _) => ErrorKind::Unavailable,
+        // Read-only; the connection; a deadlock; resources; a lock timeout; an operator; the system.
+        ("25006", _) | (_, "08" | "40" | "53" | "55" | "57" | "58") => ErrorKind::Unavailable,
+        _ => ErrorKind::Other,
+    };
+    Failure { error: Error::new(kind, message), lacks_table: code == "42P01" }
+}

@@ -1,0 +1,250 @@
+//! Compare-and-swap in SQL, written once for the three dialects.
+//!
+//! A batch of operations becomes one script, sent as one request: a transaction with the writes, and
+//! then the reads. The server runs it to the end whatever becomes of the client, so no transaction
+//! stays open, and nothing in it outlasts the request, which is what a pooler needs.
+//!
+//! Tokens are made from versions, so those of a key must rise in commit order, also across a delete.
+//! A sequence cannot do that: an insert may draw its number, stall, and land after a higher one has
+//! come and gone. So an update adds one, and a delete raises a *mark*, a row that stays, to the
+//! version that it removes. An insert takes its version from the marks, but only after it has the
+//! row, when every earlier delete of that key has committed.
+
+use std::{collections::HashMap, time::Duration};
+
+use lock_core::{Error, ErrorKind, Result, store::Item};
+
+use crate::statement::{Statement, Value};
+
+/// Clients raise different marks, so that their deletes seldom wait for each other.
+pub(crate) const MARKS: u8 = 16;
+
+/// What differs between the databases.
+pub(crate) struct Dialect {
+    pub(crate) columns: &'static str,
+    /// The database's time, in microseconds.
+    pub(crate) now: &'static str,
+    pub(crate) greatest: &'static str,
+    /// Ends an insert, so that it leaves a row that exists alone.
+    pub(crate) keep_existing: &'static str,
+    /// Ends an insert, so that it raises the version of a row that exists to `?`, the same as inserted.
+    pub(crate) raise_existing: fn(table: &str) -> String,
+    /// Makes an update that sets the version to a value, and tells it in [`Reply::number`].
+    pub(crate) set_and_tell: fn(table: &str, value: &str, condition: &str) -> String,
+}
+
+#[derive(Clone)]
+pub(crate) enum Op {
+    Read(String),
+    List(String),
+    Insert { key: String, value: String },
+    Update { key: String, value: String, version: u64 },
+    Delete { key: String, version: u64 },
+}
+
+#[derive(Clone)]
+pub(crate) enum Outcome {
+    Items(Vec<(String, Item)>),
+    /// The row's version, or `None` if the condition did not hold.
+    Swapped(Option<u64>),
+}
+
+/// What a database answers to one statement.
+pub(crate) struct Reply {
+    pub(crate) affected: u64,
+    pub(crate) number: Option<u64>,
+    pub(crate) rows: Vec<Vec<String>>,
+}
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+impl Reply {
+    /// For a database that tells a number as a row.
+    pub(crate) fn of_rows(affected: u64, rows: Vec<Vec<String>>) -> Self {
+        let number = rows.first().and_then(|row| row.first()?.parse().ok());
+        Self { affected, number, rows }
+    }
+}
+
+/// The statements for a batch, and where the answer to each operation will be.
+pub(crate) struct Script<'a> {
+    pub(crate) statements: Vec<Statement>,
+    ops: &'a [Op],
+    /// For each operation, the index of its statement.
+    places: Vec<usize>,
+    numbering: usize,
+}
+
+/// The table as one client uses it.
+pub(crate) struct Table {
+    /// Quoted.
+    pub(crate) name: String,
+    pub(crate) dialect: &'static Dialect,
+    /// The statements that start a transaction in which each statement sees all that has committed.
+    pub(crate) begin: Vec<String>,
+}
+
+impl Op {
+    fn written_key(&self) -> Option<&str> {
+        match self {
+            Self::Insert { key, .. } | Self::Update { key, .. } | Self::Delete { key, .. } => {
+                Some(key)
+            }
+            Self::Read(_) | Self::List(_) => None,
+        }
+    }
+}
+
+impl Table {
+    pub(crate) fn create(&self) -> String {
+        format!("CREATE TABLE IF NOT EXISTS {} {}", self.name, self.dialect.columns)
+    }
+
+    pub(crate) fn script<'a>(&self, ops: &'a [Op], mark: u8) -> Script<'a> {
+        let mut script =
+            Script { statements: Vec::new(), ops, places: vec![0; ops.len()], numbering: 0 };
+        if ops.iter().any(|op| op.written_key().is_some()) {
+            self.add_transaction(&mut script, mark);
+        }
+        let read = |op: &'a Op| if let Op::Read(key) = op { Some(&**key) } else { None };
+        let reads = one_of(ops.iter().filter_map(read));
+        let reading = reads.map(|keys| script.push(self.select(keys)));
+        for (index, op) in ops.iter().enumerate() {
+            if let Op::List(prefix) = op {
+                // `~` sorts after every byte that a key has.
+                let range = [Value::text(prefix), Value::Text(format!("{prefix}~"))];
+                let condition = Statement::new("name >= ? AND name < ?".to_owned(), range);
+                script.places[index] = script.push(self.select(condition));
+            } else if let (Op::Read(_), Some(reading)) = (op, reading) {
+                script.places[index] = reading;
+            }
+        }
+        script
+    }
+
+    /// Rows are locked in the order of their keys, and one mark last, so scripts cannot deadlock.
+    fn add_transaction(&self, script: &mut Script<'_>, mark: u8) {
+        let (Self { name: table, dialect, .. }, ops) = (self, script.ops);
+        script.statements.extend(self.begin.iter().map(Statement::plain));
+        let mut writes: Vec<_> = ops.iter().enumerate().collect();
+        writes.sort_by_key(|(_, op)| op.written_key());
+        for (index, op) in writes {
+            if let Some(statement) = self.write(op) {
+                script.places[index] = script.push(statement);
+            }
+        }
+
+        let deleted =
+            |op: &Op| if let Op::Delete { version, .. } = op { Some(*version) } else { None };
+        if let Some(version) = ops.iter().filter_map(deleted).max() {
+            let raise = (dialect.raise_existing)(table);
+            let sql = format!("{} ('#{mark}', ?, 0, '') {raise}", self.insert());
+            script.push(Statement::new(sql, [Value::Number(version), Value::Number(version)]));
+        }
+        let inserts = ops.iter().filter(|op| matches!(op, Op::Insert { .. }));
+        if let Some(keys) = one_of(inserts.filter_map(Op::written_key)) {
+            // The clock keeps versions rising if the table is lost, or restored from a backup.
+            let Dialect { greatest, now, .. } = dialect;
+            let next = format!(
+                "(SELECT n FROM (SELECT {greatest}(COALESCE(MAX(version), 0) + 1, {now} >> 7) AS n \
+                 FROM {table} WHERE name < '$') AS marks)"
+            );
+            let condition = format!("{} AND version = 0", keys.sql);
+            let sql = (dialect.set_and_tell)(table, &next, &condition);
+            script.numbering = script.push(Statement::new(sql, keys.values));
+        }
+        script.push(Statement::plain("COMMIT"));
+    }
+
+    fn write(&self, op: &Op) -> Option<Statement> {
+        let (table, Dialect { now, keep_existing, .. }) = (&self.name, self.dialect);
+        match op {
+            Op::Insert { key, value } => Some(Statement::new(
+                format!("{} (?, 0, {now}, ?) {keep_existing}", self.insert()),
+                [Value::text(key), Value::text(value)],
+            )),
+            Op::Update { key, value, version } => Some(Statement::new(
+                format!(
+                    "UPDATE {table} SET version = version + 1, written = {now}, value = ? \
+                     WHERE name = ? AND version = ?"
+                ),
+                [Value::text(value), Value::text(key), Value::Number(*version)],
+            )),
+            Op::Delete { key, version } => Some(Statement::new(
+                format!("DELETE FROM {table} WHERE name = ? AND version = ?"),
+                [Value::text(key), Value::Number(*version)],
+            )),
+            Op::Read(_) | Op::List(_) => None,
+        }
+    }
+
+    fn insert(&self) -> String {
+        format!("INSERT INTO {} (name, version, written, value) VALUES", self.name)
+    }
+
+    fn select(&self, Statement { sql: condition, values }: Statement) -> Statement {
+        let (table, now) = (&self.name, self.dialect.now);
+        let sql =
+            format!("SELECT name, value, version, written, {now} FROM {table} WHERE {condition}");
+        Statement::new(sql, values)
+    }
+}
+
+/// The condition that a row has one of `keys`, unless there are none.
+fn one_of<'a>(keys: impl Iterator<Item = &'a str>) -> Option<Statement> {
+    let keys: Vec<Value> = keys.map(Value::text).collect();
+    let further = keys.len().checked_sub(1)?;
+    Some(Statement::new(format!("name IN (?{})", ", ?".repeat(further)), keys))
+}
+
+impl Script<'_> {
+    fn push(&mut self, statement: Statement) -> usize {
+        self.statements.push(statement);
+        self.statements.len() - 1
+    }
+
+    /// The outcome of each operation, from the reply to each statement.
+    pub(crate) fn outcomes(&self, replies: &[Reply]) -> Result<Vec<Outcome>> {
+        let malformed =
+            || Error::new(ErrorKind::Other, "the database's reply is not what was asked for");
+        let mut read = HashMap::new();
+        let outcome = |(op, place): (&Op, &usize)| {
+            let reply = replies.get(*place)?;
+            Some(match op {
+                Op::Read(key) => {
+                    if read.is_empty() {
+                        read.extend(reply.rows.iter().filter_map(|row| Some((row.first()?, row))));
+                    }
+                    Outcome::Items(
+                        read.get(key).map(|row| item(row)).into_iter().collect::<Option<_>>()?,
+                    )
+                }
+                Op::List(_) => {
+                    Outcome::Items(reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?)
+                }
+                _ if reply.affected == 0 => Outcome::Swapped(None),
+                Op::Insert { .. } => Outcome::Swapped(Some(replies.get(self.numbering)?.number?)),
+                Op::Update { version, .. } => Outcome::Swapped(Some(version.checked_add(1)?)),
+                Op::Delete { version, .. } => Outcome::Swapped(Some(*version)),
+            })
+        };
+        self.ops.iter().zip(&self.places).map(outcome).collect::<Option<_>>().ok_or_else(malformed)
+    }
+}
+
+fn item(row: &[String]) -> Option<(String, Item)> {
+    let [key, value, version, written, now] = row else { return None };
+    let time = |micros: &String| micros.parse().ok().map(Duration::from_micros);
+    Some((key.clone(), Item::new(value.clone(), version.clone(), time(written)?, time(now)?)))
+}
+
+/// [`Dialect::raise_existing`] in PostgreSQL and SQLite.
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) fn raise_on_conflict(table: &str) -> String {
+    format!("ON CONFLICT (name) DO UPDATE SET version = excluded.version WHERE {table}.version < ?")
+}
+
+/// [`Dialect::set_and_tell`] in PostgreSQL and SQLite.
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) fn set_returning(table: &str, value: &str, condition: &str) -> String {
+    format!("UPDATE {table} SET version = {value} WHERE {condition} RETURNING version")
+}

@@ -1,0 +1,174 @@
+//! One connection, on a thread of its own, since SQLite's calls block.
+
+use std::{
+    fs,
+    path::PathBuf,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+use lock_core::{Error, ErrorKind, Result, driver::util::Timeouts};
+use rusqlite::{ErrorCode, OpenFlags, types::ValueRef};
+use tokio::sync::oneshot;
+
+use super::{
+    claim::Claim,
+    clock::{Clock, boot_id},
+    error::{classify, of_io},
+};
+use crate::{
+    config::invalid,
+    protocol::{Reply, Table},
+    statement::{Statement, Value},
+    store::{Database, Failure},
+};
+
+pub(super) struct Config {
+    pub(super) path: PathBuf,
+    pub(super) may_create: bool,
+    pub(super) table: Arc<Table>,
+    pub(super) timeouts: Timeouts,
+}
+
+type Job = (Vec<Statement>, oneshot::Sender<Result<Vec<Reply>>>);
+
+/// The thread ends when this is dropped.
+pub(super) struct Sqlite(Result<mpsc::Sender<Job>>);
+
+impl Sqlite {
+    pub(super) fn start(config: Arc<Config>) -> Self {
+        let (sender, jobs) = mpsc::channel::<Job>();
+        let serve = move || {
+            let mut connection = None;
+            for (statements, reply) in jobs {
+                if !reply.is_closed() {
+                    let _ = reply.send(open_and_run(&mut connection, &config, &statements));
+                }
+            }
+        };
+        let started = thread::Builder::new().name("lock-any-sqlite".to_owned()).spawn(serve);
+        Self(started.map(|_| sender).map_err(|error| of_io("cannot start a thread", error)))
+    }
+}
+
+#[async_trait]
+impl Database for Sqlite {
+    async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
+        let (reply, replied) = oneshot::channel();
+        let _ = self.0.as_ref().map_err(Error::clone)?.send((statements.to_vec(), reply));
+        Ok(replied
+            .await
+            .map_err(|_| Error::new(ErrorKind::Lost, "SQLite's thread has ended"))??)
+    }
+}
+
+fn open_and_run(
+    connection: &mut Option<Connection>,
+    config: &Config,
+    statements: &[Statement],
+) -> Result<Vec<Reply>> {
+    let connection = match connection {
+        Some(connection) => connection,
+        None => connection.insert(Connection::open(config)?),
+    };
+    let give_up = Instant::now() + (config.timeouts.renewal * 2).min(config.timeouts.request / 2);
+    connection.claim.check()?;
+    let run = |statement: &Statement| while_busy(give_up, || connection.run(statement));
+    let replies = statements.iter().map(run).collect();
+    if !connection.db.is_autocommit() {
+        connection.db.execute_batch("ROLLBACK").map_err(classify)?;
+    }
+    connection.claim.check()?;
+    replies
+}
+
+struct Connection {
+    db: rusqlite::Connection,
+    clock: Clock,
+    claim: Claim,
+}
+
+impl Connection {
+    fn open(config: &Config) -> Result<Self> {
+        let (Config { path, table, .. }, boot) = (config, boot_id()?);
+        let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        flags.set(OpenFlags::SQLITE_OPEN_CREATE, config.may_create);
+        // SQLite has one message for all the reasons why it cannot open a file.
+        let needed = path.parent().filter(|_| config.may_create).unwrap_or(path);
+        fs::metadata(needed).map_err(|error| of_io(&format!("{needed:?}"), error))?;
+        if path.is_dir() {
+            return Err(invalid(format!("{path:?} is a directory; name a file in it")));
+        }
+        let db = rusqlite::Connection::open_with_flags(path, flags).map_err(classify)?;
+        let claim = Claim::take(path)?;
+        db.busy_timeout(Duration::ZERO).map_err(classify)?;
+        let set_up = || {
+            // A database that holds anything may be the application's, whose journal mode stays.
+            if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
+                db.execute_batch("PRAGMA journal_mode = WAL")?;
+            }
+            db.execute_batch(&format!("PRAGMA synchronous = FULL; {}", table.create()))?;
+            Clock::of(&db, &table.name, &boot)
+        };
+        let clock = while_busy(Instant::now() + config.timeouts.request / 2, set_up)?;
+        Ok(Self { db, clock, claim })
+    }
+
+    fn run(&self, statement: &Statement) -> rusqlite::Result<Reply> {
+        if statement.is_worth_preparing() {
+            self.execute(&mut *self.db.prepare_cached(&statement.sql)?, &statement.values)
+        } else {
+            self.execute(&mut self.db.prepare(&statement.sql)?, &statement.values)
+        }
+    }
+
+    fn execute(
+        &self,
+        statement: &mut rusqlite::Statement<'_>,
+        values: &[Value],
+    ) -> rusqlite::Result<Reply> {
+        let now = statement.parameter_index(":now")?;
+        if let Some(now) = now {
+            statement.raw_bind_parameter(now, self.clock.now()?)?;
+        }
+        for (index, value) in (1..).filter(|index| Some(*index) != now).zip(values) {
+            match value {
+                Value::Text(text) => statement.raw_bind_parameter(index, text)?,
+                Value::Number(number) => {
+                    statement.raw_bind_parameter(index, number.cast_signed())?
+                }
+            }
+        }
+        let columns = statement.column_count();
+        let text = |value: ValueRef<'_>| match value {
+            ValueRef::Integer(number) => number.to_string(),
+            value => String::from_utf8_lossy(value.as_bytes().unwrap_or_default()).into_owned(),
+        };
+        let (mut found, mut rows) = (statement.raw_query(), Vec::new());
+        while let Some(row) = found.next()? {
+            rows.push(
+                (0..columns)
+                    .map(|at| row.get_ref(at).map(text))
+                    .collect::<rusqlite::Result<_>>()?,
+            );
+        }
+        Ok(Reply::of_rows(self.db.changes(), rows))
+    }
+}
+
+/// SQLite's own handler sleeps ever longer, so that a process which has waited loses to newcomers.
+fn while_busy<T>(give_up: Instant, attempt: impl Fn() -> rusqlite::Result<T>) -> Result<T> {
+    loop {
+        match attempt() {
+            Err(error)
+                if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+                    && Instant::now() < give_up =>
+            {
+                thread::sleep(Duration::from_micros(fastrand::u64(100..2000)));
+            }
+            outcome => return outcome.map_err(classify),
+        }
+    }
+}

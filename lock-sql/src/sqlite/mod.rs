@@ -1,0 +1,87 @@
+//! SQLite, for the processes of one host.
+
+mod claim;
+mod clock;
+mod connection;
+mod error;
+
+use std::{path, sync::Arc};
+
+use lock_core::{
+    Error, ErrorKind, Result,
+    driver::{Backend, Driver, Engine, LockUrl, UrlShape, util::Timeouts},
+    store::StoreDriver,
+};
+
+use self::connection::{Config, Sqlite};
+use crate::{
+    config::{invalid, table},
+    protocol::{Dialect, Table, raise_on_conflict, set_returning},
+    store::SqlStore,
+};
+
+static DIALECT: Dialect = Dialect {
+    columns: "(name TEXT PRIMARY KEY, version INTEGER NOT NULL, written INTEGER NOT NULL, value TEXT NOT NULL) WITHOUT ROWID",
+    // The connection binds it.
+    now: ":now",
+    greatest: "MAX",
+    keep_existing: "ON CONFLICT (name) DO NOTHING",
+    raise_existing: raise_on_conflict,
+    set_and_tell: set_returning,
+};
+
+/// A client of an SQLite file. Clones are the same client, and share its connection and thread.
+#[derive(Clone, Debug)]
+pub struct SqliteLock(Engine);
+
+lock_core::wrap_backend!(SqliteLock, SqliteBackend);
+
+/// The backend of `sqlite://` URLs.
+#[derive(Clone, Copy, Debug)]
+pub struct SqliteBackend;
+
+impl Backend for SqliteBackend {
+    fn schemes(&self) -> &[&str] {
+        &["sqlite"]
+    }
+
+    /// `cache` has no effect here.
+    fn settings(&self) -> &[&str] {
+        &["table", "mode", "cache"]
+    }
+
+    fn url_shape(&self, _scheme: &str) -> UrlShape {
+        UrlShape::File
+    }
+
+    fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
+        if url.credentials().is_some() || url.tls().is_some() {
+            return Err(invalid("a file takes neither credentials nor TLS"));
+        }
+        let may_create = match (url.path().trim_start_matches('/'), url.setting("mode")) {
+            ("", _) => return Err(invalid("name a file, as in sqlite:///var/lib/locks.db")),
+            (":memory:", _) | (_, Some("memory")) => {
+                return Err(invalid(
+                    "a database in memory would exclude nobody; name a file, or use memory://",
+                ));
+            }
+            (_, None | Some("rwc")) => true,
+            (_, Some("rw")) => false,
+            _ => return Err(invalid("mode is rw or rwc, since a lock must write")),
+        };
+        let begin = vec!["BEGIN IMMEDIATE".to_owned()];
+        let table = Arc::new(Table { name: table(url, '"')?, dialect: &DIALECT, begin });
+        let settings = url.settings();
+        let config = Arc::new(Config {
+            // So that a later change of directory does not change the file.
+            path: path::absolute(url.path())
+                .map_err(|error| Error::from_cause(ErrorKind::InvalidInput, error))?,
+            may_create,
+            table: table.clone(),
+            timeouts: Timeouts::new(settings, settings.ttl),
+        });
+        Ok(Box::new(StoreDriver::new(settings, move || {
+            SqlStore::new(&table, Sqlite::start(config.clone()))
+        })))
+    }
+}
