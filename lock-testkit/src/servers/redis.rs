@@ -190,7 +190,9 @@ fn form_sentinels(servers: &Servers) {
         // It would look for replicas only every ten seconds, as Redis 6.2 does, which refuses this.
         // Much less than one would be too little: it promotes no replica whose report is three
         // periods old, and asks one that has lost its master once a second.
-        ask(sentinel, "SENTINEL DEBUG info-period 1000 publish-period 200");
+        // `publish-period` stays: a Sentinel that has not heard of a promotion within four of those
+        // undoes it.
+        ask(sentinel, "SENTINEL DEBUG info-period 1000");
     }
     for sentinel in sentinels {
         servers.wait_for(sentinel, "find the others", || {
@@ -206,7 +208,8 @@ fn wait_for_replicas(servers: &Servers, index: usize) {
     let (master, replicas) = (&servers.members[index], servers.setup.replicas);
     let info = || ask(master, "INFO replication").unwrap_or_default();
     servers.wait_for(master, "replicate", || info().matches("state=online").count() == replicas);
-    ask(master, "PUBLISH lock-testkit hello");
+    // A write that needs no slot, and that is replicated although there is nothing to remove.
+    ask(master, "FLUSHALL");
     let written = figure(&info(), "master_repl_offset:");
     servers.wait_for(master, "hear from its replicas", || {
         let info = info();
