@@ -1,7 +1,6 @@
-use std::{
-    fmt,
-    net::{TcpListener, UdpSocket},
-};
+use std::{fmt, net::UdpSocket};
+
+use tokio::net::TcpSocket;
 
 /// A free TCP port on 127.0.0.1, which no other test takes while this lives.
 #[derive(Debug)]
@@ -25,7 +24,12 @@ impl Port {
 
     fn take(number: u16) -> Option<Self> {
         let _reservation = UdpSocket::bind(("127.0.0.1", number)).ok()?;
-        TcpListener::bind(("127.0.0.1", number)).ok().map(|_| Self { number, _reservation })
+        // The probe does not listen. A process that another thread is starting has a copy of it
+        // until `exec`, and a listener would keep the port taken for that long.
+        let probe = TcpSocket::new_v4().ok()?;
+        probe.set_reuseaddr(true).ok()?;
+        probe.bind(([127, 0, 0, 1], number).into()).ok()?;
+        Some(Self { number, _reservation })
     }
 
     /// As `127.0.0.1:port`.
@@ -37,5 +41,31 @@ impl Port {
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.number.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{net::TcpListener, process::Command, thread};
+
+    use super::*;
+
+    #[test]
+    fn port_with_a_listener_is_not_taken() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        assert!(Port::take(listener.local_addr().unwrap().port()).is_none());
+    }
+
+    #[test]
+    fn reserved_port_can_be_bound_while_processes_are_being_started() {
+        let starting = thread::spawn(|| {
+            for _ in 0..300 {
+                Command::new("true").status().unwrap();
+            }
+        });
+        while !starting.is_finished() {
+            TcpListener::bind(Port::reserve().address()).unwrap();
+        }
+        starting.join().unwrap();
     }
 }
