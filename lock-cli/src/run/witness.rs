@@ -66,10 +66,12 @@ impl Witness {
         // Only a new process has nothing pending. It starts first, so that one is always there.
         let next = spawn();
         let signals = if is_running { pending(process) } else { 0 };
+        // Before the wait for its end, which would make its signals look younger than they are.
+        let seen = Instant::now();
         stop(process);
         self.process = next;
         for signal in Signal::iterator().filter(|signal| signals & bit(*signal) != 0) {
-            self.seen.insert(signal, Instant::now());
+            self.seen.insert(signal, seen);
         }
     }
 }
@@ -95,4 +97,22 @@ fn pending(process: &Child) -> u64 {
 
 fn stop(process: &mut Child) {
     let _ = process.kill().and_then(|()| process.wait());
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use nix::sys::signal::{SigSet, kill};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn signal_that_reaches_the_witness_after_lockctl_counts_once() {
+        SigSet::from(Signal::SIGTERM).thread_block().unwrap();
+        let mut witness = Witness::start();
+        let pid = witness.pid().unwrap();
+        let send = async { kill(pid, Signal::SIGTERM).unwrap() };
+        let (also_got, ()) = tokio::join!(biased; witness.also_got(Signal::SIGTERM, SPREAD), send);
+        assert!(also_got);
+        assert!(!witness.also_got(Signal::SIGTERM, SPREAD).await);
+    }
 }
