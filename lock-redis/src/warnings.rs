@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use lock_core::Result;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
     config::Config,
@@ -14,9 +13,8 @@ use crate::{
 };
 
 pub(crate) async fn find(config: &Config, nodes: &[Arc<Node>]) -> Vec<String> {
-    let asked = nodes.iter().map(|node| timeout(config.timeouts.renewal, of_node(config, node)));
-    let mut warnings: Vec<_> =
-        join_all(asked).await.into_iter().flatten().flatten().flatten().collect();
+    let asked = nodes.iter().map(|node| of_node(config, node));
+    let mut warnings = join_all(asked).await.concat();
     let (wait, ttl) = (config.recovery_wait, config.timeouts.ttl);
     if !wait.is_zero() && wait < ttl {
         warnings.push(format!(
@@ -28,8 +26,10 @@ pub(crate) async fn find(config: &Config, nodes: &[Arc<Node>]) -> Vec<String> {
     warnings
 }
 
-async fn of_node(config: &Config, node: &Node) -> Result<Vec<String>> {
-    let link = node.master.link().await?;
+/// What can be learnt of one master within the time that a renewal has.
+async fn of_node(config: &Config, node: &Node) -> Vec<String> {
+    let deadline = Instant::now() + config.timeouts.renewal;
+    let Ok(Ok(link)) = timeout_at(deadline, node.master.link()).await else { return Vec::new() };
     let mut warnings = Vec::from_iter(node.master.sentinel_warning());
     if let Some(deafness) = link.deafness {
         let cause = match deafness {
@@ -43,7 +43,8 @@ async fn of_node(config: &Config, node: &Node) -> Result<Vec<String>> {
             "{cause}, so waiters poll five times a second, and a hand-over takes up to 200ms"
         ));
     }
-    let info = query::<String>(link.redis(), &["INFO"]).await.unwrap_or_default();
+    let info = timeout_at(deadline, query::<String>(link.redis(), &["INFO"]));
+    let Ok(Ok(info)) = info.await else { return warnings };
     if let Some(policy) =
         info_field(&info, "maxmemory_policy").filter(|policy| *policy != "noeviction")
     {
@@ -60,5 +61,5 @@ async fn of_node(config: &Config, node: &Node) -> Result<Vec<String>> {
             config.replicas
         ));
     }
-    Ok(warnings)
+    warnings
 }
