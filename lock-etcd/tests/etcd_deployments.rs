@@ -117,10 +117,10 @@ fn silent_first_host_does_not_use_up_the_session() {
         let address = &kit.servers().addresses()[0];
         let silent = Proxy::to(address);
         silent.freeze();
+        let url = format!("etcd://{},{address}?ttl=4s&request_timeout=20s", silent.address());
         for _ in 0..4 {
-            let client =
-                kit.connect(format!("etcd://{},{address}?ttl=2s", silent.address())).await.unwrap();
-            is_renewed(&soon(client.lock("a")).await.unwrap(), Duration::from_secs(2)).await;
+            let client = kit.connect(url.clone()).await.unwrap();
+            is_renewed(&soon(client.lock("a")).await.unwrap(), Duration::from_secs(4)).await;
         }
     });
 }

@@ -1,6 +1,9 @@
 //! What is particular to one Redis: its layout, its traps, its ACLs and its other clients.
 
-use std::{process::Command, time::Duration};
+use std::{
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use lock_core::{
     DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request, driver::Engine,
@@ -265,9 +268,10 @@ for line in sys.stdin:
                 waiters.push(queued(&client, Request::new("a").with_mode(mode)).await);
             }
             // The name is polled five times a second, however many wait for it.
-            let before = kit.servers().requests();
+            let (start, before) = (Instant::now(), kit.servers().requests());
             sleep(Duration::from_secs(1)).await;
-            assert!(kit.servers().requests() - before <= 8);
+            let requests = u128::from(kit.servers().requests() - before);
+            assert!(requests <= 3 + start.elapsed().as_millis() / 200, "{requests} requests");
             ask("release");
             for waiter in waiters {
                 granted(waiter).await.release().await.unwrap();

@@ -66,7 +66,7 @@ async fn assert_next_grant_follows_the_loss(kit: &Kit, holder: &Guard) {
 #[test]
 fn recovery_wait_counts_from_the_servers_start() {
     kit(Setup::new(Backend::Redis)).run(async |kit| {
-        let client = kit.client("ttl=3s&recovery_wait=4s").await;
+        let client = kit.client("recovery_wait=4s").await;
         assert_recovering(&client, "a").await;
         soon(client.lock("a")).await.unwrap().release().await.unwrap();
         // The server gives its uptime in whole seconds.
@@ -234,14 +234,15 @@ fn warning_says_when_fewer_replicas_must_confirm_than_the_master_has() {
 fn promoted_replica_that_has_forgotten_its_past_still_waits() {
     kit(Setup::new(Backend::Redis)).run(async |kit| {
         let (servers, follower) = (kit.servers(), Servers::start(Backend::Redis));
-        let settings = "ttl=2s&recovery_wait=3s";
-        drop(soon(kit.client(settings).await.lock("a")).await.unwrap());
+        let settings = "recovery_wait=3s";
+        soon(kit.client(settings).await.lock("a")).await.unwrap().release().await.unwrap();
         // It never gets any data, and the replica that it gains clears `master_replid2`.
         let follow = |server: &Servers, address: &str| {
             let (host, port) = address.split_once(':').unwrap();
             server.cli(0, &["REPLICAOF", host, port]);
         };
-        follow(servers, &Port::reserve().address());
+        let nowhere = Port::reserve();
+        follow(servers, &nowhere.address());
         servers.cli(0, &["REPLICAOF", "NO", "ONE"]);
         follow(&follower, &servers.addresses()[0]);
         eventually("it looks like a master that was never a replica", async || {

@@ -37,14 +37,15 @@ fn stop_replication(servers: &Servers) {
 #[test]
 fn replicated_holder_and_waiter_survive_the_masters_death() {
     kit(Setup::new(Backend::RedisSentinel)).run(async |kit| {
-        let (one, other) = (kit.client("ttl=14s").await, kit.client("ttl=14s").await);
+        // Long enough for a second election, which follows ten seconds after a split vote.
+        let (one, other) = (kit.client("ttl=24s").await, kit.client("ttl=24s").await);
         let holder = one.lock("a").await.unwrap();
         let waiter = queued(&other, Request::new("a")).await;
         // Its confirmation shows that all of the above has been replicated.
         drop(kit.client("replicas=1").await.lock("b").await.unwrap());
         kit.servers().kill(0);
         failover_is_known(kit.servers()).await;
-        is_renewed(&holder, Duration::from_secs(14)).await;
+        is_renewed(&holder, Duration::from_secs(24)).await;
         assert!(!waiter.is_finished());
         holder.release().await.unwrap();
         drop(granted(waiter).await);

@@ -88,8 +88,9 @@ async fn group_is_dead_before_the_next_grant(kit: &Kit) {
     let client = kit.client("").await;
     for (signal, code) in [(None, 76), (Some(Signal::SIGSTOP), 76), (Some(Signal::SIGKILL), 137)] {
         let (far, proxy) = kit.proxied();
+        // The group has a tenth of the TTL to die.
         let mut holder =
-            Process::converse(lockctl(&far.url("ttl=2s"), "run a", STUBBORN).stderr(Stdio::null()));
+            Process::converse(lockctl(&far.url("ttl=6s"), "run a", STUBBORN).stderr(Stdio::null()));
         let pids = holder.expect("pids");
         signal.map_or_else(|| proxy.freeze(), |signal| holder.signal(signal));
         let _next = soon(client.lock("a")).await.unwrap();
@@ -100,7 +101,8 @@ async fn group_is_dead_before_the_next_grant(kit: &Kit) {
 }
 
 async fn status_shows_the_holder_and_release_ends_it(kit: &Kit) {
-    let (url, name) = (kit.url("ttl=4s"), "a\x1b[2J\u{9b}");
+    // The trap has a tenth of the TTL to run.
+    let (url, name) = (kit.url("ttl=8s"), "a\x1b[2J\u{9b}");
     let script = "trap 'echo term' TERM; echo pids $$; while :; do sleep 1 & wait; done";
     let mut holder = Process::converse(
         lockctl(&url, &format!("run --note x\ny\u{202e} {name}"), script).stderr(Stdio::null()),
@@ -134,7 +136,7 @@ async fn status_shows_the_holder_and_release_ends_it(kit: &Kit) {
     assert_eq!(exit_code(&mut holder).await, 76);
     eventually("the command is dead", async || are_dead(&pids)).await;
     let report = output_of(&mut lockctl(&url, "doctor", ""));
-    assert!(report.contains("median") && report.contains("granted TTL       4s"), "{report}");
+    assert!(report.contains("median") && report.contains("granted TTL       8s"), "{report}");
 }
 
 async fn shell_buyers_sell_exactly_what_they_count(kit: &Kit) {

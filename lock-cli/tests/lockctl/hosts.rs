@@ -87,9 +87,11 @@ sys.stdin.readline()";
         let pid = job.expect("parent");
         for to_all in [true, false, true] {
             let others = if to_all { children(&pid) } else { Vec::new() };
+            stop(&pid).await;
             for process in [&pid].into_iter().chain(&others) {
-                kill(Pid::from_raw(process.parse().unwrap()), Signal::SIGTERM).unwrap();
+                send(process, Signal::SIGTERM);
             }
+            send(&pid, Signal::SIGCONT);
             job.expect("got TERM");
             assert!(job.stays_silent(), "it got TERM twice");
             assert!(

@@ -8,7 +8,8 @@ fn lock_that_would_exclude_nobody_is_refused() {
         let (code, said) = outcome(&mut lockctl(url, "run a", "echo ran"));
         assert!(code == 2 && said.contains("exclude nobody"), "{said}");
     }
-    let url = format!("redis://app:s3cret@{}", Port::reserve().address());
+    let unused = Port::reserve();
+    let url = format!("redis://app:s3cret@{}", unused.address());
     let (code, said) = outcome(&mut lockctl(&url, "run a", "echo ran"));
     assert!(code == 69 && said.contains("refused"), "{said}");
     assert!(!(said + &output_of(&mut lockctl(&url, "--help", ""))).contains("s3cret"));

@@ -1,4 +1,4 @@
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use lock_core::{DistributedLockExt, Request, Token};
 use nix::sys::signal::Signal;
@@ -28,7 +28,7 @@ pub async fn clients_that_die_together_cost_one_ttl(kit: &Kit) {
     let client = kit.client("").await;
     let mut children = Vec::new();
     for waiting in 0..4 {
-        children.push(kit.child(SHORT, &[]));
+        children.push(kit.child("ttl=4s", &[]));
         children[waiting].say("lock a");
         shows(&client, "a", Some(1), waiting).await;
     }
@@ -36,7 +36,9 @@ pub async fn clients_that_die_together_cost_one_ttl(kit: &Kit) {
     drop(children);
     let killed = Instant::now();
     drop(granted(survivor).await);
-    assert!(killed.elapsed() < TTL + kit.expiry_granularity(), "it took {:?}", killed.elapsed());
+    // One more second is for the server to remove four entries. One after another would take 16.
+    let limit = Duration::from_secs(4 + 1) + kit.expiry_granularity();
+    assert!(killed.elapsed() < limit, "it took {:?}", killed.elapsed());
 }
 
 pub async fn dead_reader_and_permit_holder_harm_nobody(kit: &Kit) {

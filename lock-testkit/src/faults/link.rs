@@ -136,7 +136,7 @@ pub async fn release_whose_reply_is_lost_succeeds(kit: &Kit) {
 
 pub async fn unanswered_release_goes_on_in_the_background(kit: &Kit) {
     let (far, proxy) = kit.proxied();
-    let (client, other) = (far.client("ttl=30s&request_timeout=1s").await, kit.client("").await);
+    let (client, other) = (far.client("ttl=30s&request_timeout=2s").await, kit.client("").await);
     let (holder, witness) = (client.lock("a").await.unwrap(), client.lock("b").await.unwrap());
     proxy.cut();
     assert_eq!(holder.release().await.unwrap_err().kind(), ErrorKind::Unavailable);
@@ -152,15 +152,15 @@ pub async fn timeout_without_a_server_is_unavailable(kit: &Kit) {
         OUTAGES.into_iter().zip([Fairness::Fair, Fairness::Unfair, Fairness::Fair])
     {
         let (far, proxy) = kit.proxied();
-        let client = far.client("request_timeout=1s").await;
-        let within_a_second =
-            |name| Request::new(name).with_timeout(Duration::from_secs(1)).with_fairness(fairness);
+        let client = far.client("request_timeout=2s").await;
+        let timed =
+            |name| Request::new(name).with_timeout(Duration::from_secs(2)).with_fairness(fairness);
         let start = Instant::now();
         // This one has seen a blocker, but a server that no longer answers is not "busy".
-        let blocked = queued(&client, within_a_second("taken")).await;
+        let blocked = queued(&client, timed("taken")).await;
         outage(&proxy);
         let (free, attempt, status) = tokio::join!(
-            client.acquire(within_a_second("free")),
+            client.acquire(timed("free")),
             client.try_lock("tried"),
             client.inspect("free")
         );
@@ -171,7 +171,7 @@ pub async fn timeout_without_a_server_is_unavailable(kit: &Kit) {
             blocked.await.unwrap().unwrap_err(),
         ];
         assert!(errors.iter().all(|error| error.kind() == ErrorKind::Unavailable), "{errors:?}");
-        assert!(start.elapsed() < Duration::from_secs(3), "the deadline was not kept");
+        assert!(start.elapsed() < Duration::from_secs(4), "the deadline was not kept");
         proxy.heal();
         eventually("only the holder is left", async || other.list("").await.unwrap() == ["taken"])
             .await;

@@ -11,7 +11,7 @@ use tokio::{sync::mpsc, time::sleep};
 use super::{keep::is_kept, watch::next_tokens};
 use crate::{
     Kit,
-    wait::{empties, granted, is_renewed, queued, shows, soon},
+    wait::{empties, eventually, granted, is_renewed, queued, shows, soon},
 };
 
 const SHORT: &str = "ttl=2s";
@@ -57,8 +57,8 @@ pub async fn keep_that_is_sent_again_counts_from_the_grant(kit: &Kit) {
     is_kept(&other, "a").await;
     proxy.cut();
     sleep(keep_for / 2).await;
-    proxy.heal();
     let (healed, granted_late) = (Instant::now(), !asking.is_finished());
+    proxy.heal();
     soon(asking).await.unwrap().unwrap().release().await.unwrap();
     let _next = soon(other.lock("a")).await.unwrap();
     assert!(!granted_late || healed.elapsed() >= keep_for, "it ended after {:?}", healed.elapsed());
@@ -91,7 +91,15 @@ pub async fn watcher_that_is_dropped_costs_nothing_more(kit: &Kit) {
     assert_eq!(next_tokens(&mut changes).await, []);
     assert!(tokio::time::timeout(Duration::from_millis(200), changes.next()).await.is_err());
     drop(changes);
-    let before = (proxy.packets(), proxy.reply_bytes());
+    let traffic = || (proxy.packets(), proxy.reply_bytes());
+    // The watch ends in the background.
+    eventually("the link is quiet", async || {
+        let before = traffic();
+        sleep(Duration::from_secs(1)).await;
+        traffic() == before
+    })
+    .await;
+    let before = traffic();
     for _ in 0..100 {
         client.lock("a").await.unwrap().release().await.unwrap();
     }

@@ -154,7 +154,7 @@ pub async fn request_that_returns_no_guard_keeps_nothing(kit: &Kit) {
     let holder = other.lock("unread").await.unwrap();
     let unread = started(&client, kept("unread", LONG));
     shows(&other, "unread", Some(1), 1).await;
-    let refused = client.acquire(kept("unread", LONG).with_timeout(Duration::from_millis(1))).await;
+    let refused = client.acquire(kept("unread", LONG).with_timeout(Duration::from_secs(1))).await;
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::Busy);
     holder.release().await.unwrap();
     is_kept(&other, "unread").await;

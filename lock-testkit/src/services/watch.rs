@@ -124,11 +124,13 @@ pub async fn acquire_all_takes_every_mode_or_nothing(kit: &Kit) {
     let guards = client.acquire_all(requests, Some(Duration::ZERO)).await.unwrap();
     let taken: Vec<_> = guards.iter().map(|guard| (guard.name(), guard.mode())).collect();
     assert_eq!(taken, [("a", Mode::Exclusive), ("b", Mode::Shared), ("c", Mode::Shared)]);
-    drop(guards);
+    for guard in guards {
+        guard.release().await.unwrap();
+    }
 
     let kept = Request::new("a").with_keep_for(Duration::from_secs(600));
     let requests = vec![kept, Request::new("c")];
-    let refused = client.acquire_all(requests.clone(), Some(Duration::from_millis(200))).await;
+    let refused = client.acquire_all(requests.clone(), Some(Duration::from_secs(1))).await;
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::Busy);
     assert_eq!(other.inspect("a").await.unwrap().holders(), []);
     tokio::select! {
