@@ -95,10 +95,11 @@ async fn missing_rights(client: &Client) -> Result<Vec<String>> {
     note("read", client.inspect(&name).await.map(drop))?;
     match client.acquire(request.clone()).await {
         Ok(guard) => {
+            // First, since only the release of a name's last hold deletes its record.
+            note("delete", guard.release().await)?;
             // Keeping a hold writes its record again, as a hand-over does.
             let kept = client.acquire(request.with_keep_for(Duration::from_millis(1))).await;
             note("update", kept.map(drop))?;
-            note("delete", guard.release().await)?;
         }
         Err(error) => note("create", Err(error))?,
     }

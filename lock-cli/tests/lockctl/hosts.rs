@@ -233,9 +233,13 @@ fn doctor_names_the_missing_right() {
             0,
             &["CREATE USER app PASSWORD 'pw'; GRANT SELECT, INSERT, UPDATE ON lock_any TO app"],
         );
-        let (code, said) =
-            outcome(&mut lockctl(&kit.url("").replace("admin@", "app:pw@"), "doctor", ""));
-        assert!(code == 77 && said.contains("lacks the right to delete"), "{said}");
+        // The finding must not depend on how fast the server answers.
+        for run in 0..20 {
+            let (code, said) =
+                outcome(&mut lockctl(&kit.url("").replace("admin@", "app:pw@"), "doctor", ""));
+            assert!(code == 77 && said.contains("lacks the right to delete"), "run {run}: {said}");
+            assert!(!said.contains("the right to update"), "run {run}: {said}");
+        }
     });
 }
 
