@@ -157,6 +157,7 @@ async fn query(client: &Client, script: &str) -> Result<Vec<Reply>, Failure> {
 impl Database for Postgres {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
+        let _in_flight = (self.listens && !link.is_direct).then(|| self.listeners.begin_request());
         let further = if self.listens {
             self.listeners.changes(&mut link.channels.lock())
         } else {

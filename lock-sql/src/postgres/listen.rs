@@ -3,10 +3,14 @@
 //! Behind a pooler, a `LISTEN` stays on a server connection that others then use, and they would get
 //! its notifications. So a client first listens on a channel that nobody else knows, and notifies it
 //! from its other connection. Only if that arrives does it listen for keys.
+//!
+//! A pooler does pass a notification on while the client has borrowed that server connection for a
+//! request. So the probe counts only if no request overlapped it.
 
 use std::{
     collections::{HashMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
 use futures_util::stream::{self, BoxStream};
@@ -19,6 +23,8 @@ enum Probe {
     Wanted,
     Listening,
     Sent,
+    /// A request began after it was sent. If it arrives, it is sent again.
+    Overlapped,
     Heard,
 }
 
@@ -26,12 +32,26 @@ pub(super) struct Listeners {
     channels: Mutex<HashMap<String, watch::Sender<()>>>,
     probe: Mutex<Probe>,
     probe_channel: String,
+    requests_in_flight: AtomicUsize,
+}
+
+/// A request on the listening connection, until it is dropped.
+pub(super) struct InFlight<'a>(&'a AtomicUsize);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Listeners {
     pub(super) fn new() -> Self {
-        let probe_channel = format!("lock_any_probe_{:016x}", fastrand::u64(..));
-        Self { channels: Mutex::default(), probe: Mutex::new(Probe::Unneeded), probe_channel }
+        Self {
+            channels: Mutex::default(),
+            probe: Mutex::new(Probe::Unneeded),
+            probe_channel: format!("lock_any_probe_{:016x}", fastrand::u64(..)),
+            requests_in_flight: AtomicUsize::new(0),
+        }
     }
 
     /// It takes effect with the next request, which a client that waits makes soon.
@@ -64,27 +84,37 @@ impl Listeners {
         self.advance(Probe::Wanted, Probe::Listening);
     }
 
+    /// Notes a request on the listening connection that may pass through a pooler.
+    pub(super) fn begin_request(&self) -> InFlight<'_> {
+        self.requests_in_flight.fetch_add(1, SeqCst);
+        self.advance(Probe::Sent, Probe::Overlapped);
+        InFlight(&self.requests_in_flight)
+    }
+
     /// The statement for the other connection, once it is time for it.
     pub(super) fn probe(&self) -> Option<String> {
-        self.advance(Probe::Listening, Probe::Sent)
-            .then(|| format!("NOTIFY {}", self.probe_channel))
+        let mut probe = self.probe.lock();
+        if *probe != Probe::Listening || self.requests_in_flight.load(SeqCst) > 0 {
+            return None;
+        }
+        *probe = Probe::Sent;
+        Some(format!("NOTIFY {}", self.probe_channel))
     }
 
     pub(super) fn hear(&self, channel: &str) {
         if channel == self.probe_channel {
-            *self.probe.lock() = Probe::Heard;
+            self.advance(Probe::Sent, Probe::Heard);
+            self.advance(Probe::Overlapped, Probe::Listening);
         } else if let Some(listeners) = self.channels.lock().get(channel) {
             listeners.send_replace(());
         }
     }
 
-    fn advance(&self, from: Probe, to: Probe) -> bool {
+    fn advance(&self, from: Probe, to: Probe) {
         let mut probe = self.probe.lock();
-        let is_due = *probe == from;
-        if is_due {
+        if *probe == from {
             *probe = to;
         }
-        is_due
     }
 }
 
@@ -95,4 +125,31 @@ pub(super) fn notify(key: &str) -> String {
 /// Clients that disagree about the hash, or keys that share one, cost only time.
 fn channel(key: &str) -> String {
     format!("lock_any_{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(key))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn probe_counts_only_if_no_request_overlaps_it() {
+        let (listeners, mut current) = (Listeners::new(), HashSet::new());
+        let _hints = listeners.subscribe("key");
+        let request = listeners.begin_request();
+        listeners.changes(&mut current);
+        listeners.listening();
+        assert_eq!(listeners.probe(), None);
+        drop(request);
+
+        assert!(listeners.probe().is_some());
+        drop(listeners.begin_request());
+        assert_eq!(listeners.probe(), None, "a probe that stays silent is not repeated");
+        listeners.hear(&listeners.probe_channel);
+        assert!(listeners.changes(&mut current).is_empty());
+
+        assert!(listeners.probe().is_some());
+        listeners.hear(&listeners.probe_channel);
+        listeners.changes(&mut current);
+        assert_eq!(current, [channel("key")].into());
+    }
 }

@@ -1,6 +1,6 @@
 use std::{fs, time::Duration};
 
-use lock_core::{DistributedLockExt, ErrorKind, Request};
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Request};
 use lock_testkit::{Backend, Servers, Setup, eventually, granted, is_renewed, queued, soon};
 
 use crate::{
@@ -184,7 +184,11 @@ async fn listens(kit: &lock_testkit::Kit, server: usize) -> bool {
     granted(waiter).await.release().await.unwrap();
     let states = "SELECT count(*) FROM pg_stat_activity WHERE state LIKE 'idle in%'";
     assert_eq!(kit.servers().cli(server, &[states]), "0");
-    log().lines().any(|line| line.contains("LISTEN lock_any_") && !line.contains("probe"))
+    shows_listen_for_a_key(&log())
+}
+
+fn shows_listen_for_a_key(log: &str) -> bool {
+    log.lines().any(|line| line.contains("LISTEN lock_any_") && !line.contains("probe"))
 }
 
 #[test]
@@ -192,6 +196,41 @@ fn waiter_listens_unless_it_is_behind_a_pooler() {
     kit(setup().config("log_statement = all")).run(async |kit| assert!(listens(kit, 0).await));
     let pooled = Setup::new(Backend::PgBouncer).config("log_statement = all");
     kit(pooled).run(async |kit| assert!(!listens(kit, 1).await));
+}
+
+#[test]
+fn waiter_listens_through_a_proxy_that_does_not_pool() {
+    kit(setup().config("log_statement = all")).run(async |kit| {
+        let (far, _proxy) = kit.proxied();
+        let _holder = kit.client("").await.lock("a").await.unwrap();
+        let _waiter = queued(&far.client("ttl=2s").await, Request::new("a")).await;
+        let log = || fs::read_to_string(kit.servers().home(0).join("log")).unwrap();
+        eventually("the waiter listens", async || shows_listen_for_a_key(&log())).await;
+    });
+}
+
+/// A pooler does pass on a notification to whoever is using the listening connection just then.
+#[test]
+fn busy_waiters_behind_a_pooler_do_not_listen() {
+    kit(Setup::new(Backend::PgBouncer).config("log_statement = all")).run(async |kit| {
+        let (one, mut waits) = (kit.client("").await, Vec::new());
+        for number in 0..16 {
+            let (other, name) = (kit.client("ttl=2s").await, format!("name-{number}"));
+            let holder = one.lock(&name).await.unwrap();
+            waits.push((holder, queued(&other, Request::new(&name)).await));
+            tokio::spawn(async move {
+                for _ in 0..1000 {
+                    let _ = other.inspect("another").await;
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            });
+        }
+        let log = || fs::read_to_string(kit.servers().home(1).join("log")).unwrap();
+        eventually("a probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
+        // Each of the others renews in this time.
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        assert!(!shows_listen_for_a_key(&log()));
+    });
 }
 
 #[cfg(feature = "tls")]
