@@ -13,6 +13,11 @@ fn setup() -> Setup {
     Setup::new(Backend::Postgres)
 }
 
+/// What a server has logged so far.
+fn log_of(kit: &lock_testkit::Kit, server: usize) -> String {
+    fs::read_to_string(kit.servers().home(server).join("log")).unwrap()
+}
+
 /// Makes a trigger that runs `body` before each `event`.
 fn trigger(event: &str, body: &str) -> String {
     format!(
@@ -164,7 +169,7 @@ fn statements_are_prepared_unless_a_pooler_is_on_the_way() {
             for _ in 0..3 {
                 client.lock("a").await.unwrap().release().await.unwrap();
             }
-            let log = fs::read_to_string(kit.servers().home(server).join("log")).unwrap();
+            let log = log_of(kit, server);
             assert!(log.contains("DELETE FROM"));
             assert_eq!([log.contains("PREPARE "), log.contains("EXECUTE ")], [is_direct; 2]);
         });
@@ -173,7 +178,7 @@ fn statements_are_prepared_unless_a_pooler_is_on_the_way() {
 
 /// A client that waits listens, unless a pooler would leave that on a connection that others use.
 async fn listens(kit: &lock_testkit::Kit, server: usize) -> bool {
-    let log = || fs::read_to_string(kit.servers().home(server).join("log")).unwrap();
+    let log = || log_of(kit, server);
     let (one, other) = (kit.client("ttl=2s").await, kit.client("ttl=2s").await);
     let (holder, waiter) = (one.lock("a").await.unwrap(), queued(&other, Request::new("a")).await);
     eventually("the probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
@@ -204,8 +209,7 @@ fn waiter_listens_through_a_proxy_that_does_not_pool() {
         let (far, _proxy) = kit.proxied();
         let _holder = kit.client("").await.lock("a").await.unwrap();
         let _waiter = queued(&far.client("ttl=2s").await, Request::new("a")).await;
-        let log = || fs::read_to_string(kit.servers().home(0).join("log")).unwrap();
-        eventually("the waiter listens", async || shows_listen_for_a_key(&log())).await;
+        eventually("the waiter listens", async || shows_listen_for_a_key(&log_of(kit, 0))).await;
     });
 }
 
@@ -225,7 +229,7 @@ fn busy_waiters_behind_a_pooler_do_not_listen() {
                 }
             });
         }
-        let log = || fs::read_to_string(kit.servers().home(1).join("log")).unwrap();
+        let log = || log_of(kit, 1);
         eventually("a probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
         // Each of the others renews in this time.
         tokio::time::sleep(Duration::from_secs(2)).await;
