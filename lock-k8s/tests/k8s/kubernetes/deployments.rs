@@ -208,7 +208,14 @@ fn busy_server_is_given_its_pauses_and_a_watch_outlives_a_restart() {
             let (client, other) = (kit.client("ttl=90s").await, kit.client("ttl=90s").await);
             let started = std::time::Instant::now();
             let names: Vec<String> = (0..12).map(|number| number.to_string()).collect();
-            let guards = soon(join_all(names.iter().map(|name| client.lock(name)))).await;
+            // While its etcd stands still, the writes pile up in the server, however fast it is.
+            kit.servers().freeze(1);
+            let thaw = async {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                kit.servers().thaw(1);
+            };
+            let locks = soon(join_all(names.iter().map(|name| client.lock(name))));
+            let (guards, ()) = tokio::join!(locks, thaw);
             let turned_away = count("apiserver_request_terminations_total", "429");
             assert!(
                 (1..=12 * (started.elapsed().as_secs() + 1)).contains(&turned_away),
