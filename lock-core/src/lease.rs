@@ -3,7 +3,6 @@
 
 use std::{fmt, future::poll_fn, iter, sync::Arc, task::Poll, time::Duration};
 
-use futures_timer::Delay;
 use futures_util::{FutureExt, future::Shared};
 use parking_lot::Mutex;
 use tokio::{
@@ -11,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::{Error, Loss};
+use crate::{Error, Loss, system::Delay};
 
 /// Stands in for longer durations, which could overflow an `Instant` inside Tokio's timer.
 pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);

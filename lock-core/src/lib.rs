@@ -34,8 +34,12 @@ mod options;
 mod request;
 #[cfg(test)]
 mod seeded;
+#[cfg(test)]
+mod simulation;
 mod status;
 pub mod store;
+#[cfg_attr(test, path = "simulation/system.rs")]
+mod system;
 mod telemetry;
 mod token;
 mod url;

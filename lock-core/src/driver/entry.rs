@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -10,12 +9,11 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, Mode, Result, lease::Lease};
+use crate::{Error, Mode, lease::Lease, system::HashMap};
 
 /// Tells an entry from all others. It is chosen before any I/O, and shown as 16 hex digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,13 +31,6 @@ impl fmt::Display for EntryId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
     }
-}
-
-/// For ids. It is not from a seeded generator, which a forked process would share with its parent.
-pub(crate) fn random() -> Result<u64> {
-    getrandom::u64().map_err(|error| {
-        Error::new(ErrorKind::Other, format!("the system gives no random numbers: {error}"))
-    })
 }
 
 /// One position in a name's queue on the server. Clones are the same entry.
@@ -225,10 +216,6 @@ pub struct Renewal {
     /// Why some are unconfirmed, for messages.
     pub failure: Option<Error>,
 }
-
-// It was released with these. The cause of its `failure` would take them away, but is only ever read.
-impl UnwindSafe for Renewal {}
-impl RefUnwindSafe for Renewal {}
 
 impl Renewal {
     /// A renewal that found and extended everything.

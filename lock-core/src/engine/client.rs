@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, Stream, stream};
-use tokio::{sync::watch, time::timeout};
+use tokio::time::timeout;
 
 use super::{
     entry_task::{EntryTasks, panic_reason},
@@ -22,6 +22,7 @@ use crate::{
         session::Driver,
         util::{executor::Executor, runtime::ClientRuntime},
     },
+    system::watch,
     url::{LockUrl, Settings},
 };
 

@@ -1,14 +1,7 @@
 //! The task that takes one entry from join to leave. It outlives the callers, which is what makes
 //! every request cancel-safe.
 
-use std::{
-    any::Any,
-    fmt::Write,
-    panic::AssertUnwindSafe,
-    pin::pin,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{any::Any, fmt::Write, panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
@@ -32,6 +25,7 @@ use crate::{
         timing::Backoff,
         util::executor::Executor,
     },
+    system::wall_clock,
 };
 
 /// How long a new fair entry waits for more requests, if an earlier one is still blocked.
@@ -181,7 +175,7 @@ impl EntryTask {
     fn record(&self, amendment: Amendment) -> String {
         let metadata = self.solo().and_then(|solo| solo.metadata.as_deref());
         let age = amendment.held_since.map_or(Duration::ZERO, |since| since.elapsed());
-        let since = SystemTime::now().checked_sub(age);
+        let since = wall_clock().checked_sub(age);
         let mut text = String::with_capacity(96);
         let _ = write!(text, "{}", Record::of_this_process(amendment.progress, since, metadata));
         text

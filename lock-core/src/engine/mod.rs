@@ -16,7 +16,7 @@ mod record;
 mod session;
 mod session_manager;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod window;
 
 pub use client::Engine;

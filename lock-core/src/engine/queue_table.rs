@@ -3,7 +3,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, SetOnce, oneshot},
@@ -12,7 +11,8 @@ use tokio::{
 
 use super::queue::{Action, EntryKey, EntryKind, Event, LocalQueue, RequestId, busy};
 use crate::{
-    Error, ErrorKind, Loss, Result, Token, driver::util::shrink, lease::Lease, name, telemetry,
+    Error, ErrorKind, Loss, Result, Token, driver::util::shrink, lease::Lease, name,
+    system::HashMap, telemetry,
 };
 
 /// The reply to a request that is granted.

@@ -8,7 +8,6 @@ use std::{
     time::Duration,
 };
 
-use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -16,12 +15,13 @@ use super::window::Window;
 use crate::{
     Loss, Mode, Result,
     driver::{
-        entry::{Entry, EntryId, Register, Renewal, Roster, random},
+        entry::{Entry, EntryId, Register, Renewal, Roster},
         session::{Driver, Session},
         timing::deadline,
         util::shrink,
     },
     lease::{FOREVER, Lease},
+    system::{HashMap, HashSet, random_id},
     url::Settings,
 };
 
@@ -48,7 +48,7 @@ pub(super) struct CallLimits {
 
 impl OpenSession {
     pub(super) async fn open(driver: &dyn Driver, settings: &Settings) -> Result<Self> {
-        let first_id = random()?;
+        let first_id = random_id()?;
         let opened = Instant::now();
         let session = driver.open().await?;
         let ttl = session.ttl().min(FOREVER);

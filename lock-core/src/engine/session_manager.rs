@@ -11,10 +11,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
-};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::session::OpenSession;
 use crate::{
@@ -24,6 +21,7 @@ use crate::{
         timing::{Backoff, renewal_interval},
         util::executor::AbortOnDrop,
     },
+    system::watch,
     telemetry,
     url::Settings,
 };

@@ -56,13 +56,6 @@ impl MemoryLock {
     }
 }
 
-#[doc(hidden)]
-impl From<MemoryLock> for Engine {
-    fn from(lock: MemoryLock) -> Self {
-        lock.0
-    }
-}
-
 impl Default for MemoryLock {
     fn default() -> Self {
         Self::new()

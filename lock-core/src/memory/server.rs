@@ -1,7 +1,7 @@
 //! What a server would keep: a queue for each name, and the times at which things expire.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -20,6 +20,7 @@ use crate::{
         rule,
         util::shrink,
     },
+    system::HashMap,
 };
 
 /// What the server knows of one client.
@@ -112,6 +113,7 @@ impl Server {
                     if let Some(at) = next { sleep_until(at).await } else { pending().await }
                 };
                 tokio::select! {
+                    biased;
                     () = added => {}
                     () = due => {}
                 }

@@ -6,11 +6,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use foldhash::HashMap;
 use futures_util::{FutureExt, StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
@@ -26,6 +25,7 @@ use crate::{
         EntryId,
         util::{shrink, spawn},
     },
+    system::{HashMap, watch},
 };
 
 /// One write can number 256 entries: these, a helped client's, and those of the write before.
@@ -271,6 +271,7 @@ impl Poll {
             hints.as_mut()?.next().await
         };
         tokio::select! {
+            biased;
             Some(()) = hint => {}
             () = sleep_until(latest) => {}
         }

@@ -11,7 +11,8 @@ use tokio::time::timeout;
 use super::traits::{Item, Store};
 use crate::{
     Error, ErrorKind, Result,
-    driver::{Settings, entry::random, util::Timeouts},
+    driver::{Settings, util::Timeouts},
+    system::random_id,
 };
 
 const FORMAT: &str = "lock-any/1";
@@ -63,7 +64,7 @@ impl Records {
         body: impl Display,
         expected: Option<&str>,
     ) -> Result<Option<String>> {
-        let value = format!("{summary}\n{FORMAT} {:016x}\n{body}", random()?);
+        let value = format!("{summary}\n{FORMAT} {:016x}\n{body}", random_id()?);
         within(self.limit, self.store.write(key, &value, expected)).await
     }
 

@@ -5,7 +5,6 @@
 
 use std::{fmt, num::NonZeroU64, time::Duration};
 
-use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -16,8 +15,9 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    driver::{EntryId, entry::random},
+    driver::EntryId,
     engine::this_client,
+    system::{HashMap, HashSet, random_id},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,7 +78,7 @@ pub(super) struct OwnSession {
 
 impl OwnSession {
     pub(super) async fn open(records: &Records) -> Result<Self> {
-        let id = SessionId(NonZeroU64::MIN | random()?);
+        let id = SessionId(NonZeroU64::MIN | random_id()?);
         let key = records.key(SESSIONS, id);
         let version = write_own(records, &key, None).await?;
         let version =

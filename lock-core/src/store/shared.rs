@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -14,6 +13,7 @@ use super::{
 use crate::{
     Result,
     driver::{EntryId, util::shrink},
+    system::{HashMap, HashSet},
 };
 
 pub(super) struct Shared {

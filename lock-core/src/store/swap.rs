@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use foldhash::HashSet;
 use futures_util::future::try_join_all;
 use tokio::time::{Instant, sleep};
 
@@ -18,6 +17,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     driver::{rule, util::spawn},
+    system::HashSet,
 };
 
 /// For this long, a client that loses a race tries again at once. If it paused, the winner would come

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use foldhash::HashSet;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
@@ -13,7 +12,7 @@ use super::{
     shared::Shared,
     swap::View,
 };
-use crate::Result;
+use crate::{Result, system::HashSet};
 
 const AT_ONCE: usize = 32;
 

@@ -1,4 +1,4 @@
-use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -6,7 +6,7 @@ use tokio::sync::{Notify, RwLock};
 
 use crate::{
     DistributedLock, Error, ErrorKind, Guard, Mode, Release, Request, Result, Status,
-    driver::util::shrink,
+    driver::util::shrink, system::HashMap,
 };
 
 /// Makes a lock reentrant: guards taken through one `Owner`, or its clones, do not conflict.

@@ -21,12 +21,12 @@ use std::{
     task::{Context, Poll, Wake, Waker},
 };
 
-use foldhash::HashMap;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::task::{AbortHandle, JoinHandle, coop::consume_budget};
 
 use super::{runtime::ClientRuntime, shrink::shrink};
+use crate::system::HashMap;
 
 const BACKLOG_PER_ROUND: usize = 64;
 

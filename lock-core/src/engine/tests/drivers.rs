@@ -11,11 +11,11 @@ use std::{
 use async_trait::async_trait;
 use tokio::time::sleep;
 
-use super::setup::ms;
 use crate::{
     ErrorKind, Request, Result,
     driver::{Driver, Entry, Place, Renewal, Roster, Session, Settings, Standing, Stored},
     engine::Engine,
+    simulation::ms,
 };
 
 /// It grants every join, and panics in the call that it is told to.
@@ -81,6 +81,7 @@ impl Session for Odd {
 
 #[tokio::test(start_paused = true)]
 async fn session_that_dies_at_birth_is_opened_again_with_a_backoff() {
+    crate::system::restart(0);
     let driver = Odd::default();
     let _engine = driver.connect().await;
     sleep(ms(10_000)).await;

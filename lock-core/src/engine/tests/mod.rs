@@ -1,8 +1,12 @@
-//! The engine alone, on paused time, against backends that fail.
+//! The engine alone, on paused time.
 
 mod drivers;
-mod faulty;
-pub(crate) mod players;
 mod requests;
-mod setup;
-mod simulation;
+
+use super::Engine;
+
+impl Engine {
+    pub(crate) fn has_no_queues(&self) -> bool {
+        self.0.queues.is_empty()
+    }
+}

@@ -8,28 +8,25 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{
-    faulty::TTL,
-    setup::{assert_nothing_is_left, client, kinds, ms},
-};
 use crate::{
-    DistributedLock, ErrorKind, LockAdmin, MemoryLock, Mode, Request, engine::window::SMALLEST,
-    memory::MemoryDriver,
+    DistributedLock, ErrorKind, LockAdmin, MemoryLock, Mode, Request,
+    engine::window::SMALLEST,
+    simulation::{Kind, TTL, World, kinds, ms},
 };
 
 /// Every message takes 2 ms, so dropping at each millisecond drops at each await point: before and
 /// after the join, while blocked, while the grant travels, and during the release.
 #[tokio::test(start_paused = true)]
 async fn future_dropped_at_every_await_point_leaves_nothing() {
-    let server = MemoryDriver::default();
-    let ((engine, _), (other, _)) = (client(&server, 0).await, client(&server, 0).await);
+    let world = World::new(Kind::QUEUES);
+    let (client, other) = (world.client().await, world.client().await);
     for (request, at) in
-        kinds().into_iter().flat_map(|request| (0..30).map(move |at| (request.clone(), at)))
+        kinds("a").into_iter().flat_map(|request| (0..30).map(move |at| (request.clone(), at)))
     {
         let plain = Request::new("a");
         let holder = other.acquire(plain.clone()).await.unwrap();
         let cycle =
-            async |request: &Request| engine.acquire(request.clone()).await?.release().await;
+            async |request: &Request| client.acquire(request.clone()).await?.release().await;
         let (_, _, next, released) = tokio::join!(
             timeout(ms(at), cycle(&request)),
             timeout(ms(at + 1), cycle(&request)),
@@ -38,54 +35,18 @@ async fn future_dropped_at_every_await_point_leaves_nothing() {
         );
         next.expect("the next waiter is stuck").and(released).unwrap();
         sleep(ms(20)).await;
-        assert_nothing_is_left(&server, &engine).await;
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn outage_of_a_third_of_the_ttl_is_survived_whenever_it_begins() {
-    let (engine, network) = client(&MemoryDriver::default(), 0).await;
-    let guard = engine.acquire(Request::new("a")).await.unwrap();
-    for phase in 0..30 {
-        sleep(TTL / 2 + ms(50 * phase)).await;
-        network.lock().down_until = Instant::now() + TTL / 3;
-    }
-    guard.while_held(sleep(TTL * 2)).await.unwrap();
-}
-
-#[tokio::test(start_paused = true)]
-async fn cut_off_holder_is_told_a_tenth_of_the_ttl_before_the_next_grant() {
-    let server = MemoryDriver::default();
-    let ((engine, network), (other, _)) = (client(&server, 0).await, client(&server, 0).await);
-    let guard = engine.acquire(Request::new("a")).await.unwrap();
-    sleep(TTL).await;
-    network.lock().down_until = Instant::now() + TTL * 5;
-    let promised = Instant::now() + guard.valid_for();
-    let told = tokio::spawn(futures_util::FutureExt::map(guard.lost(), |_| Instant::now()));
-    let _next = other.acquire(Request::new("a")).await.unwrap();
-    assert_eq!(told.await.unwrap(), promised);
-    assert!((TTL / 10..TTL / 9).contains(&promised.elapsed()));
-}
-
-#[tokio::test(start_paused = true)]
-async fn deadline_is_kept_when_the_server_hangs() {
-    let (engine, network) = client(&MemoryDriver::default(), 0).await;
-    network.lock().down_until = Instant::now() + TTL * 5;
-    for (limit, took) in [(ms(1000), ms(1400)), (Duration::ZERO, ms(5000))] {
-        let start = Instant::now();
-        let error = engine.acquire(Request::new("a").with_timeout(limit)).await.unwrap_err();
-        assert_eq!((error.kind(), start.elapsed()), (ErrorKind::Unavailable, took));
+        world.assert_nothing_is_left(&client).await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn crowd_that_cannot_wait_is_refused_in_a_few_round_trips() {
-    let server = MemoryDriver::default();
-    let ((engine, _), (other, _)) = (client(&server, 0).await, client(&server, 0).await);
+    let world = World::new(Kind::QUEUES);
+    let (client, other) = (world.client().await, world.client().await);
     let _holder = other.acquire(Request::new("a")).await.unwrap();
-    for request in kinds() {
+    for request in kinds("a") {
         let (start, request) = (Instant::now(), request.with_timeout(Duration::ZERO));
-        let refusals = join_all((0..5000).map(|_| engine.acquire(request.clone()))).await;
+        let refusals = join_all((0..5000).map(|_| client.acquire(request.clone()))).await;
         assert!(refusals.into_iter().all(|refusal| refusal.unwrap_err().kind() == ErrorKind::Busy));
         assert!(start.elapsed() < ms(50), "{request:?} took {:?}", start.elapsed());
     }
@@ -93,9 +54,9 @@ async fn crowd_that_cannot_wait_is_refused_in_a_few_round_trips() {
 
 #[tokio::test(start_paused = true)]
 async fn fair_crowd_shares_few_entries() {
-    let (engine, _) = client(&MemoryDriver::default(), 0).await;
+    let client = World::new(Kind::QUEUES).client().await;
     let take = async || {
-        let guard = engine.acquire(Request::new("a")).await.unwrap();
+        let guard = client.acquire(Request::new("a")).await.unwrap();
         sleep(ms(1)).await;
         u64::from(guard.token()) >> 8
     };
@@ -107,15 +68,15 @@ async fn fair_crowd_shares_few_entries() {
 #[tokio::test(start_paused = true)]
 async fn crowd_moves_up_to_the_server_only_while_half_the_window_is_free() {
     for (early, on_the_server) in [(1, 256), (128, 256), (129, 129), (200, 200)] {
-        let server = MemoryDriver::default();
-        let ((engine, _), (other, _)) = (client(&server, 0).await, client(&server, 0).await);
+        let world = World::new(Kind::QUEUES);
+        let (client, other) = (world.client().await, world.client().await);
         let holder = other.acquire(Request::new("a")).await.unwrap();
         let mut waiters = JoinSet::new();
         // The second wave arrives while the first is on its way to the server.
         for wave in [early, 1000] {
-            let engine = engine.clone();
+            let client = client.clone();
             waiters.spawn(async move {
-                let take = async || drop(engine.acquire(Request::new("a")).await.unwrap());
+                let take = async || drop(client.acquire(Request::new("a")).await.unwrap());
                 tokio::task::unconstrained(join_all((0..wave).map(|_| take()))).await;
             });
             sleep(ms(1)).await;
@@ -129,13 +90,13 @@ async fn crowd_moves_up_to_the_server_only_while_half_the_window_is_free() {
 
 #[tokio::test(start_paused = true)]
 async fn burst_on_many_names_has_few_entries_at_a_time() {
-    let (engine, network) = client(&MemoryDriver::default(), 0).await;
+    let (client, link) = World::new(Kind::QUEUES).connect().await;
     // A server that is this slow is sent no more than the smallest window.
-    network.lock().latency = 60..61;
-    let open = engine.0.sessions.alive().await.unwrap();
+    link.conditions().latency = 60..61;
+    let open = client.0.0.sessions.alive().await.unwrap();
     let mut burst = JoinSet::new();
-    for (engine, name) in (0..5000).map(|n| (engine.clone(), n.to_string())) {
-        burst.spawn(async move { engine.acquire(Request::new(&name)).await?.release().await });
+    for (client, name) in (0..5000).map(|n| (client.clone(), n.to_string())) {
+        burst.spawn(async move { client.acquire(Request::new(&name)).await?.release().await });
     }
     while let Some(done) = burst.join_next().await {
         done.unwrap().unwrap();
@@ -146,52 +107,46 @@ async fn burst_on_many_names_has_few_entries_at_a_time() {
 
 #[tokio::test(start_paused = true)]
 async fn unfair_entry_serves_at_most_256_grants() {
-    let server = MemoryDriver::default();
-    let (engine, _) = client(&server, 0).await;
-    let take = async || u64::from(engine.acquire(kinds()[1].clone()).await.unwrap().token());
+    let world = World::new(Kind::QUEUES);
+    let client = world.client().await;
+    let take = async || u64::from(client.acquire(kinds("a")[1].clone()).await.unwrap().token());
     let mut tokens = join_all((0..300).map(|_| take())).await;
     tokens.sort_unstable();
     assert_eq!((tokens[255] - tokens[0], tokens[256] & 0xff), (255, 0));
     sleep(ms(10)).await;
-    assert_nothing_is_left(&server, &engine).await;
+    world.assert_nothing_is_left(&client).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn attempt_on_a_name_that_this_client_holds_sends_nothing() {
-    let (engine, network) = client(&MemoryDriver::default(), 0).await;
+    let (client, link) = World::new(Kind::QUEUES).connect().await;
     for (held, asked) in [(Mode::Exclusive, Mode::Shared), (Mode::Shared, Mode::Exclusive)] {
-        let guard = engine.acquire(Request::new("a").with_mode(held)).await.unwrap();
-        let before = network.lock().messages;
+        let guard = client.acquire(Request::new("a").with_mode(held)).await.unwrap();
+        let before = link.requests();
         let refused =
-            engine.acquire(Request::new("a").with_mode(asked).with_timeout(Duration::ZERO)).await;
+            client.acquire(Request::new("a").with_mode(asked).with_timeout(Duration::ZERO)).await;
         sleep(ms(50)).await;
-        assert_eq!(
-            (refused.unwrap_err().kind(), network.lock().messages),
-            (ErrorKind::Busy, before)
-        );
+        assert_eq!((refused.unwrap_err().kind(), link.requests()), (ErrorKind::Busy, before));
         guard.release().await.unwrap();
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn max_hold_that_is_over_before_its_guard_is_returned_is_an_error() {
-    let engine = crate::engine::Engine::from(MemoryLock::new());
-    let error =
-        engine.acquire(Request::new("a").with_max_hold(Duration::from_nanos(1))).await.unwrap_err();
+    let client = MemoryLock::new();
+    let mut unread = Box::pin(client.acquire(Request::new("a").with_max_hold(ms(1))));
+    assert!(futures_util::FutureExt::now_or_never(&mut unread).is_none());
+    client.acquire(Request::new("a").with_metadata("next")).await.unwrap().release().await.unwrap();
+    let error = unread.await.unwrap_err();
     assert!(
-        error.kind() == ErrorKind::Lost && error.to_string().contains("max_hold of 1ns"),
+        error.kind() == ErrorKind::Lost && error.to_string().contains("max_hold of 1ms"),
         "{error}"
     );
-
-    let mut unread = Box::pin(engine.acquire(Request::new("a").with_max_hold(ms(1))));
-    assert!(futures_util::FutureExt::now_or_never(&mut unread).is_none());
-    engine.acquire(Request::new("a").with_metadata("next")).await.unwrap().release().await.unwrap();
-    assert_eq!(unread.await.unwrap_err().kind(), ErrorKind::Lost);
 }
 
 #[tokio::test(start_paused = true)]
 async fn durations_that_reach_the_end_of_the_clock_cause_no_panic() {
-    let engine = crate::engine::Engine::from(MemoryLock::new());
+    let client = MemoryLock::new();
     let (mut longest, mut step) = (Duration::ZERO, Duration::MAX / 2);
     while !step.is_zero() {
         if longest.checked_add(step).and_then(|longer| Instant::now().checked_add(longer)).is_some()
@@ -202,7 +157,7 @@ async fn durations_that_reach_the_end_of_the_clock_cause_no_panic() {
         }
     }
     let request = Request::new("a").with_max_hold(longest).with_timeout(longest);
-    let guard = engine.acquire(request).await.unwrap();
+    let guard = client.acquire(request).await.unwrap();
     guard.while_held(sleep(TTL)).await.unwrap();
 }
 
@@ -225,10 +180,10 @@ async fn keep_that_no_caller_got_is_withdrawn_by_the_next_session() {
 /// A second write for each grant would add to the load of a server just when it is slow.
 #[tokio::test(start_paused = true)]
 async fn free_name_takes_one_request_however_slow_the_answer() {
-    let (engine, network) = client(&MemoryDriver::default(), 0).await;
-    network.lock().latency = 100..101;
-    let before = network.lock().messages;
-    let _guard = engine.acquire(Request::new("a")).await.unwrap();
+    let (client, link) = World::new(Kind::QUEUES).connect().await;
+    link.conditions().latency = 100..101;
+    let before = link.requests();
+    let _guard = client.acquire(Request::new("a")).await.unwrap();
     sleep(ms(500)).await;
-    assert_eq!(network.lock().messages - before, 2);
+    assert_eq!(link.requests() - before, 1);
 }

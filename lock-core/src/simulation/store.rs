@@ -1,0 +1,172 @@
+//! A store in memory, behind a [`Link`]. It sends no notifications.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::{ms, network::Link};
+use crate::{
+    Error, ErrorKind, Result,
+    store::{Item, Store},
+    system,
+};
+
+/// A way to break the store's contract, which the checker must notice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Defect {
+    DeleteIgnoresVersion,
+    VersionsRestartAfterDelete,
+}
+
+pub(crate) struct Data {
+    pub(crate) items: BTreeMap<String, Item>,
+    pub(crate) max_value: usize,
+    pub(crate) refuses_deletes: bool,
+    pub(super) defect: Option<Defect>,
+    /// How much faster its clock runs than the clients'.
+    pub(super) clock_rate: f64,
+    /// The step in which its clock moves.
+    tick: Duration,
+    versions_rise: bool,
+    writes: u64,
+}
+
+impl Data {
+    pub(super) fn new(versions_rise: bool, tick: Duration) -> Self {
+        Self {
+            items: BTreeMap::new(),
+            max_value: 1 << 18,
+            refuses_deletes: false,
+            defect: None,
+            clock_rate: 1.0,
+            tick,
+            versions_rise,
+            writes: 0,
+        }
+    }
+
+    /// The keys, but for the counter, which stays.
+    pub(crate) fn keys(&self) -> Vec<String> {
+        self.items.keys().filter(|key| !key.contains("/counters/")).cloned().collect()
+    }
+
+    fn now(&self) -> Duration {
+        let exact = ms(5000) + system::elapsed().mul_f64(self.clock_rate);
+        self.tick * (exact.as_nanos() / self.tick.as_nanos()) as u32
+    }
+
+    fn read(&self, key: &str) -> Option<Item> {
+        self.items.get(key).map(|item| Item { now: self.now(), ..item.clone() })
+    }
+
+    /// Without a value, it deletes.
+    fn swap(&mut self, key: &str, value: Option<&str>, expected: Option<&str>) -> Option<String> {
+        let is_unchecked = value.is_none() && self.defect == Some(Defect::DeleteIgnoresVersion);
+        if self.items.get(key).map(|item| &*item.version) != expected && !is_unchecked {
+            return None;
+        }
+        self.writes += 1;
+        let version = match value {
+            Some(value) if !self.versions_rise => value.to_owned(),
+            _ if self.defect == Some(Defect::VersionsRestartAfterDelete) => {
+                expected.map_or(1, |version| version.parse::<u64>().unwrap() + 1).to_string()
+            }
+            _ => self.writes.to_string(),
+        };
+        let item =
+            |value: &str| Item::new(value.into(), version.clone(), self.now() + self.tick, ms(0));
+        match value.map(item) {
+            Some(item) => self.items.insert(key.to_owned(), item),
+            None => self.items.remove(key),
+        };
+        Some(version)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct FakeStore {
+    pub(super) data: Arc<Mutex<Data>>,
+    pub(super) link: Link,
+}
+
+impl FakeStore {
+    async fn call<T>(&self, request: &str, serve: impl FnOnce(&mut Data) -> T) -> Result<T> {
+        self.link.round_trip(request, async { Ok(serve(&mut self.data.lock())) }).await
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        value: Option<&str>,
+        expected: Option<&str>,
+    ) -> Result<Option<String>> {
+        let mut has_arrived = false;
+        let swap = |data: &mut Data| {
+            has_arrived = true;
+            data.swap(key, value, expected)
+        };
+        let outcome = self.call(&format!("swap {key} {value:?}"), swap).await;
+        if key.contains("/inbox/") && value.is_some() {
+            self.link.log.reach("call for help");
+        }
+        if !has_arrived && let Some(delay) = self.link.late_delivery() {
+            let (this, key) = (self.clone(), key.to_owned());
+            let (value, expected) = (value.map(str::to_owned), expected.map(str::to_owned));
+            tokio::spawn(async move {
+                sleep(delay).await;
+                if this.data.lock().swap(&key, value.as_deref(), expected.as_deref()).is_some() {
+                    this.link.log.write(format_args!("late swap {key} {value:?}"));
+                    this.link.log.reach(if expected.is_some() {
+                        "late swap"
+                    } else {
+                        "late create"
+                    });
+                }
+            });
+        }
+        outcome
+    }
+}
+
+#[async_trait]
+impl Store for FakeStore {
+    async fn read(&self, key: &str) -> Result<Option<Item>> {
+        self.call(&format!("read {key}"), |data| data.read(key)).await
+    }
+
+    async fn write(
+        &self,
+        key: &str,
+        value: &str,
+        expected: Option<&str>,
+    ) -> Result<Option<String>> {
+        assert!(value.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)));
+        assert!(value.len() <= self.max_value());
+        self.swap(key, Some(value), expected).await
+    }
+
+    async fn delete(&self, key: &str, expected: &str) -> Result<bool> {
+        if self.data.lock().refuses_deletes {
+            return Err(Error::new(ErrorKind::PermissionDenied, "refused"));
+        }
+        Ok(self.swap(key, None, Some(expected)).await?.is_some())
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>> {
+        let list = |data: &mut Data| {
+            let keys = data.items.keys().filter(|key| key.starts_with(prefix));
+            keys.map(|key| (key.clone(), data.read(key).unwrap())).collect()
+        };
+        self.call(&format!("list {prefix}"), list).await
+    }
+
+    fn versions_rise(&self) -> bool {
+        self.data.lock().versions_rise
+    }
+
+    fn max_value(&self) -> usize {
+        self.data.lock().max_value
+    }
+}

@@ -1,0 +1,22 @@
+//! What differs from one run to the next: ids, the order of hash maps and of wake-ups, the wall clock
+//! and the timer thread. The unit tests build `simulation/system.rs` in place of this file, so that a
+//! run replays from its seed. For the same reason, every `select!` in this crate is `biased`.
+
+use std::time::SystemTime;
+
+pub(crate) use foldhash::{HashMap, HashSet};
+pub(crate) use futures_timer::Delay;
+pub(crate) use tokio::sync::watch;
+
+use crate::{Error, ErrorKind, Result};
+
+/// It is not from a seeded generator, which a forked process would share with its parent.
+pub(crate) fn random_id() -> Result<u64> {
+    getrandom::u64().map_err(|error| {
+        Error::new(ErrorKind::Other, format!("the system gives no random numbers: {error}"))
+    })
+}
+
+pub(crate) fn wall_clock() -> SystemTime {
+    SystemTime::now()
+}
