@@ -37,7 +37,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn stale_holder_does_not_overwrite_its_successor() {
     assert_eq!(run("memory://").await.unwrap(), 120);
 }

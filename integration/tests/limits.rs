@@ -5,7 +5,10 @@ use std::{alloc::System, sync::Mutex, time::Duration};
 use cap::Cap;
 use futures_util::{StreamExt, future::join_all, stream};
 use lock_any::{Client, DistributedLockExt, LockAdmin, connect};
-use lock_testkit::{Backend, Servers, eventually, is_renewed, support::window_fills};
+use lock_testkit::{
+    Backend, Servers, eventually, is_renewed,
+    support::{window_fills, with_defaults},
+};
 use tokio::{runtime::Runtime, task::JoinSet};
 
 #[global_allocator]
@@ -14,7 +17,7 @@ static HEAP: Cap<System> = Cap::new(System, usize::MAX);
 /// The heap is shared, so the tests take turns.
 static TURN: Mutex<()> = Mutex::new(());
 
-const TTL: Duration = Duration::from_secs(10);
+const TTL: Duration = Duration::from_secs(30);
 /// For 10,000 names. etcd needs the most: 79 reads of 128 keys, and a keep-alive for each of 40 leases.
 const REQUESTS_PER_RENEWAL: u64 = 130;
 
@@ -27,7 +30,9 @@ async fn holds_ten_thousand_names(client: &Client, servers: Option<&Servers>) {
         .collect();
     let requests = || servers.map_or(0, Servers::requests);
     let (start, before) = (std::time::Instant::now(), requests());
-    is_renewed(&guards[0], TTL).await;
+    if servers.is_some() {
+        is_renewed(&guards[0]).await;
+    }
     let made = requests() - before;
     // One round may have been under way at the start, and another at the end.
     let rounds = start.elapsed().div_duration_f64(TTL / 7) as u64 + 2;
@@ -71,8 +76,8 @@ fn within_limits(backend: Option<Backend>) {
     let stored = || servers.as_ref().map_or(0, Servers::stored);
     Runtime::new().unwrap().block_on(async {
         let empty = stored();
-        let client =
-            connect(&servers.as_ref().map_or("memory://".to_owned(), Servers::url)).await.unwrap();
+        let url = servers.as_ref().map_or("memory://".to_owned(), Servers::url);
+        let client = connect(&with_defaults(&url)).await.unwrap();
         // Connections grow their buffers to the size of a burst, and keep them.
         uses_names_once(&client, 0..2000).await;
         let before = HEAP.allocated();
@@ -89,17 +94,21 @@ fn memory() {
     within_limits(None);
 }
 
-#[test]
-fn zookeeper() {
-    within_limits(Some(Backend::ZooKeeper));
-}
+mod long {
+    use super::*;
 
-#[test]
-fn redis() {
-    within_limits(Some(Backend::Redis));
-}
+    #[test]
+    fn zookeeper() {
+        within_limits(Some(Backend::ZooKeeper));
+    }
 
-#[test]
-fn etcd() {
-    within_limits(Some(Backend::Etcd));
+    #[test]
+    fn redis() {
+        within_limits(Some(Backend::Redis));
+    }
+
+    #[test]
+    fn etcd() {
+        within_limits(Some(Backend::Etcd));
+    }
 }

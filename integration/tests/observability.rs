@@ -44,13 +44,13 @@ async fn grant_loss_and_reconnect_are_logged_and_counted() {
     let _measuring = metrics::set_default_local_recorder(&keys);
 
     let (far, proxies) = site.proxied();
-    let client = connect(&far.url("ttl=1500ms")).await.unwrap();
+    let client = connect(&far.url("ttl=1500ms&request_timeout=2m")).await.unwrap();
     assert_eq!(client.ttl().as_secs(), 2);
     let guard = client.lock("pay\nroll").await.unwrap();
     proxies[0].cut();
     soon(guard.lost()).await;
     proxies[0].heal();
-    soon(client.lock("pay\nroll")).await.unwrap().release().await.unwrap();
+    drop(soon(client.lock("pay\nroll")).await.unwrap());
 
     let log = fs::read_to_string(log).unwrap();
     for words in [

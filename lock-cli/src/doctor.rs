@@ -44,19 +44,21 @@ pub(crate) async fn doctor(client: &Client) -> Result<String, Failure> {
     ];
     let mut warnings = client.warnings();
     warnings.extend(lacks);
-    // Taking a lock and releasing it are a round trip each.
-    let least_ttl = median / 2 * ROUND_TRIPS_PER_TTL;
-    if client.ttl() < least_ttl {
-        warnings.push(format!(
-            "the server is slow for this TTL, so locks may be lost; allow at least {ROUND_TRIPS_PER_TTL} round trips: ttl={}s",
-            least_ttl.as_secs() + 1
-        ));
-    }
+    warnings.extend(ttl_warning(client.ttl(), median));
     if warnings.is_empty() {
         rows.push(["warnings".to_owned(), "none".to_owned()]);
     }
     rows.extend(warnings.into_iter().map(|warning| ["warning".to_owned(), warning]));
     Ok(text::table(&rows))
+}
+
+/// `cycle` is the time to take a lock and release it, which is two round trips.
+fn ttl_warning(ttl: Duration, cycle: Duration) -> Option<String> {
+    let least_ttl = cycle / 2 * ROUND_TRIPS_PER_TTL;
+    (ttl < least_ttl).then(|| format!(
+        "the server is slow for this TTL, so locks may be lost; allow at least {ROUND_TRIPS_PER_TTL} round trips: ttl={}s",
+        least_ttl.as_secs() + 1
+    ))
 }
 
 /// What is lost without one of the Redis rights that locks can do without. `None` for any other.
@@ -104,4 +106,16 @@ async fn missing_rights(client: &Client) -> Result<Vec<String>> {
         Err(error) => note("create", Err(error))?,
     }
     Ok(missing)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ttl_must_have_forty_round_trips() {
+        let warning = |ttl| ttl_warning(Duration::from_millis(ttl), Duration::from_millis(160));
+        assert!(warning(3199).unwrap().ends_with("40 round trips: ttl=4s"));
+        assert_eq!(warning(3200), None);
+    }
 }

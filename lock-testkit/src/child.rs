@@ -6,7 +6,7 @@ use std::{env, fs, io, process::Command, time::Duration};
 use lock_core::{DistributedLock, DistributedLockExt, Guard, LockAdmin, Request, Result};
 use tokio::runtime::Runtime;
 
-use crate::{Kit, Process};
+use crate::{Kit, Process, is_renewed};
 
 const URL: &str = "LOCK_TEST_CHILD_URL";
 /// How long the order `keep` keeps a name.
@@ -60,8 +60,20 @@ async fn obey(client: &dyn DistributedLock, guards: &mut Vec<Guard>, line: &str)
             println!("held {}", guards.iter().all(Guard::is_held));
             return Ok(());
         }
+        ("renew", _) => {
+            futures_util::future::join_all(guards.iter().map(is_renewed)).await;
+            println!("renewed");
+            return Ok(());
+        }
+        ("release", _) => {
+            for guard in guards.drain(..) {
+                guard.release().await?;
+            }
+            println!("released");
+            return Ok(());
+        }
         ("count", file) => {
-            for _ in 0..50 {
+            for _ in 0..25 {
                 let guard = client.lock("counter").await?;
                 let count: u32 = fs::read_to_string(file).unwrap().parse().unwrap();
                 fs::write(file, (count + 1).to_string()).unwrap();

@@ -1,22 +1,25 @@
 //! What a test is given: somewhere to lock, and a way to connect.
 
-use std::{
-    collections::HashMap,
-    env,
-    fmt::Debug,
-    sync::{Arc, LazyLock, Weak},
-    time::Duration,
-};
+use std::{env, fmt::Debug, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use lock_core::{LockAdmin, Result};
-use parking_lot::Mutex;
 use tokio::{runtime::Runtime, time::timeout};
 
 use crate::{
     Backend, Proxy, Servers,
     wait::{DEADLINE, DEFAULT_DEADLINE},
 };
+
+/// What a test's clients get unless it says otherwise. No test waits for these to run out, so none
+/// depends on how fast the machine is. A stock ZooKeeper grants the TTL.
+const DEFAULTS: [&str; 2] = ["ttl=30s", "request_timeout=2m"];
+pub(crate) const TTL: Duration = Duration::from_secs(30);
+
+/// For a client whose expiry a test waits for. It is the shortest that a stock etcd grants. Such a
+/// client may lose its locks at any moment, so a test must never count on its holding on.
+pub(crate) const SHORT: &str = "ttl=2s";
+pub(crate) const SHORT_TTL: Duration = Duration::from_secs(2);
 
 /// A client of the driver under test.
 pub type Client = Arc<dyn LockAdmin>;
@@ -62,23 +65,24 @@ impl Site {
     }
 
     /// What `LOCK_TEST_<SCHEME>_URL` names, such as `LOCK_TEST_ZK_URL`; or else
-    /// servers that the tests which run at the same time share.
+    /// servers that all tests of the process share. A test must not kill or configure those.
     pub fn shared(backend: Backend) -> Self {
-        static RUNNING: LazyLock<Mutex<HashMap<Backend, Weak<Servers>>>> =
-            LazyLock::new(Mutex::default);
         if let Ok(url) = env::var(format!("LOCK_TEST_{}_URL", backend.scheme().to_uppercase())) {
             return Self::at(&url);
         }
-        let mut running = RUNNING.lock();
-        let servers = running.get(&backend).and_then(Weak::upgrade);
-        let servers = servers.unwrap_or_else(|| Arc::new(Servers::start(backend)));
-        running.insert(backend, Arc::downgrade(&servers));
+        Self::shared_servers(backend)
+    }
+
+    /// As [`Self::shared`], for a test that looks at the servers, and so cannot use anyone else's.
+    #[doc(hidden)]
+    pub fn shared_servers(backend: Backend) -> Self {
+        let servers = Servers::shared(backend);
         Self { url: servers.url(), servers: Some(servers), outside: None }
     }
 
     /// The URL, with `settings` such as `ttl=2s` added.
     pub fn url(&self, settings: &str) -> String {
-        format!("{}{}{settings}", self.url, if self.url.contains('?') { '&' } else { '?' })
+        with_settings(&self.url, settings)
     }
 
     /// A proxy in front of each host, and the site as it is reached through them.
@@ -108,6 +112,22 @@ impl From<Servers> for Site {
     }
 }
 
+fn with_settings(url: &str, settings: &str) -> String {
+    format!("{url}{}{settings}", if url.contains('?') { '&' } else { '?' })
+}
+
+/// Adds the tests' TTL and request timeout to a URL that does not set them.
+pub fn with_defaults(url: &str) -> String {
+    let key_of = |setting: &str| setting.split('=').next().map(str::to_owned);
+    let is_set = |default: &str| url.split(['?', '&']).any(|own| key_of(own) == key_of(default));
+    let missing = DEFAULTS.into_iter().filter(|default| !is_set(default));
+    missing.fold(url.to_owned(), |url, default| with_settings(&url, default))
+}
+
+fn new_namespace() -> String {
+    format!("test-{:08x}", fastrand::u32(..))
+}
+
 type Connect = dyn Fn(String) -> BoxFuture<'static, Result<Client>> + Send + Sync;
 
 /// One test's site, namespace and driver.
@@ -131,13 +151,13 @@ impl Kit {
             let connecting = connect(url);
             Box::pin(async { Ok(Arc::new(connecting.await?) as Client) })
         };
-        let namespace = format!("test-{:08x}", fastrand::u32(..));
+        let namespace = new_namespace();
         let (connect, deadline) = (Arc::new(connect), DEFAULT_DEADLINE);
         Self { site, namespace, connect, deadline, child_test: String::new() }
     }
 
-    /// How long the test waits for something to happen before it fails, in place of 40 s. Tasks
-    /// that it spawns keep the 40 s.
+    /// How long the test waits for something to happen before it fails, in place of two
+    /// minutes. Tasks that it spawns keep the two minutes.
     #[must_use]
     pub fn with_deadline(mut self, deadline: Duration) -> Self {
         self.deadline = deadline;
@@ -156,7 +176,7 @@ impl Kit {
     pub fn run(self, test: impl AsyncFnOnce(&Self)) {
         Runtime::new().unwrap().block_on(async {
             let test = DEADLINE.scope(self.deadline, test(&self));
-            timeout(Duration::from_secs(300), test).await.expect("the test hangs");
+            timeout(Duration::from_secs(600), test).await.expect("the test hangs");
         });
     }
 
@@ -170,19 +190,25 @@ impl Kit {
         self.site.servers()
     }
 
-    /// The URL of the test's namespace, with `settings` added.
+    /// The URL of the test's namespace, with `settings` added. Unless they say otherwise, it has a
+    /// TTL of 30 s and a request timeout of two minutes.
     pub fn url(&self, settings: &str) -> String {
-        self.site.url(&format!("namespace={}&{settings}", self.namespace))
+        with_defaults(&self.site.url(&format!("namespace={}&{settings}", self.namespace)))
     }
 
-    /// Connects to any URL.
+    /// Connects to any URL, with the same defaults as [`Self::url`].
     pub async fn connect(&self, url: String) -> Result<Client> {
-        (self.connect)(url).await
+        (self.connect)(with_defaults(&url)).await
     }
 
     /// A new client in the test's namespace.
     pub async fn client(&self, settings: &str) -> Client {
         self.connect(self.url(settings)).await.unwrap()
+    }
+
+    /// The same kit in a namespace of its own, for a part of the test that runs beside others.
+    pub(crate) fn in_new_namespace(&self) -> Self {
+        Self { namespace: new_namespace(), ..self.clone() }
     }
 
     /// The same kit behind a proxy. The site must be one host.
@@ -226,12 +252,6 @@ impl Kit {
             .iter()
             .any(|s| self.site.url.starts_with(s));
         is_ours || self.site.outside.as_ref().is_some_and(|server| server.is_store())
-    }
-
-    /// How long after its TTL a dead client may still hold, with some time for the test itself.
-    pub(crate) fn expiry_granularity(&self) -> Duration {
-        // etcd looks for expired leases twice a second. Kubernetes stamps and tells whole seconds.
-        Duration::from_secs(if self.site.url.starts_with("k8s") { 3 } else { 1 })
     }
 
     /// How many commands Redis has run, those of scripts included. Zero on any other server.

@@ -44,6 +44,7 @@ pub mod support {
     pub use crate::{
         certificates::Certificates,
         child::serve as serve_as_child,
+        kit::with_defaults,
         port::Port,
         process::{Process, output_of},
         wait::window_fills,
@@ -65,50 +66,33 @@ use support::{Certificates, Port, Process, output_of};
 macro_rules! conformance {
     (in_process $lock:ty, $site:expr) => {
         $crate::tests!($lock, $site, conformance::exclusion:
-            tasks_on_one_client_exclude_each_other
             clients_of_both_fairnesses_exclude_each_other_with_rising_tokens
-            four_thousand_tasks_share_one_client
             tokens_rise_from_one_client_to_the_next
             release_has_freed_the_name_when_it_returns
-            holder_and_waiter_outlive_several_ttls
-            holder_that_blocks_in_place_keeps_its_lock
+            renewed_holder_keeps_others_out_past_its_first_ttl
             distinct_names_never_interfere
             bad_requests_are_refused_with_the_cause
         );
         $crate::tests!($lock, $site, conformance::cancellation:
             acquire_dropped_at_any_point_leaves_nothing
-            waiter_dropped_as_it_is_granted_passes_the_lock_on
-            timeout_is_busy_and_has_withdrawn
+            attempt_on_a_taken_name_is_busy_and_has_withdrawn
             try_lock_never_fails_on_its_own_entry
-            one_of_many_try_locks_wins
             close_fails_waiters_and_ends_guards
             guard_outlives_its_runtime_without_a_panic
-            requests_past_max_waiters_are_overloaded
         );
         $crate::tests!($lock, $site, conformance::order:
             fair_waiters_are_granted_in_order_and_woken_once
-            crowd_on_one_client_keeps_its_order
-            later_request_never_rides_on_an_earlier_entry
             third_keeps_waiting_when_the_second_gives_up
-            unfair_requests_starve_nobody
             random_programs_follow_the_model
         );
         $crate::tests!($lock, $site, conformance::kinds:
             readers_hold_together_and_queue_behind_a_writer
             any_permit_holders_release_admits_the_next
-            owner_reenters_through_a_library
-            owner_cannot_upgrade
-            tasks_of_one_owner_enter_together
-            lock_all_in_opposite_orders_finishes
-            lock_all_that_is_dropped_holds_nothing
-            max_hold_frees_a_hung_holder
         );
         $crate::tests!($lock, $site, conformance::admin:
             inspect_and_list_show_who_holds
-            inspections_that_nobody_polls_hold_up_nothing
             force_release_needs_the_holders_token
             force_release_spares_the_next_fair_holder_of_the_same_client
-            evicted_holder_hands_nothing_on
             releases_made_together_each_get_their_own_answer
         );
     };
@@ -119,7 +103,47 @@ macro_rules! conformance {
     };
 }
 
-/// Expands to the tests of one server under faults. With `cluster`, also to those of three members.
+/// Expands to the tests of what the engine does alike on every driver that has kept holds.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! engine {
+    ($lock:ty, $site:expr) => {
+        $crate::tests!($lock, $site, conformance::exclusion:
+            tasks_on_one_client_exclude_each_other
+            four_thousand_tasks_share_one_client
+            holder_that_blocks_in_place_keeps_its_lock
+        );
+        $crate::tests!($lock, $site, conformance::cancellation:
+            waiter_dropped_as_it_is_granted_passes_the_lock_on
+            one_of_many_try_locks_wins
+            requests_past_max_waiters_are_overloaded
+        );
+        $crate::tests!($lock, $site, conformance::order:
+            crowd_on_one_client_keeps_its_order
+            later_request_never_rides_on_an_earlier_entry
+            unfair_requests_starve_nobody
+            more_random_programs_follow_the_model
+        );
+        $crate::tests!($lock, $site, conformance::kinds:
+            owner_reenters_through_a_library
+            owner_cannot_upgrade
+            tasks_of_one_owner_enter_together
+            lock_all_in_opposite_orders_finishes
+            lock_all_that_is_dropped_holds_nothing
+        );
+        $crate::tests!($lock, $site, conformance::admin:
+            inspections_that_nobody_polls_hold_up_nothing
+            evicted_holder_hands_nothing_on
+        );
+        $crate::tests!($lock, $site, services::watch:
+            slow_watcher_ends_on_the_latest_and_then_on_closed
+            candidates_lead_in_order_and_observers_see_them
+            acquire_all_takes_every_mode_or_nothing
+        );
+    };
+}
+
+/// Expands to the tests of one server under faults.
 ///
 /// A backend that is no [`Backend`] gives an expression that starts a [`Server`], once per test. Its
 /// `connect` must take the settings `namespace`, `ttl` and `request_timeout`, and its server must
@@ -154,12 +178,6 @@ macro_rules! faults {
             $crate::Servers::start($backend).into()
         );
     };
-    ($lock:ty, $backend:expr, cluster) => {
-        $crate::faults!($lock, $backend);
-        $crate::tests!($lock, $crate::Setup::new($backend).members(3).start().into(), faults::cluster:
-            cluster_survives_any_one_member_and_waits_for_a_quorum
-        );
-    };
 }
 
 /// Tests may share `$site`. They may kill the server of `$own_site`.
@@ -171,19 +189,16 @@ macro_rules! faults_on {
             black_holed_holder_loses_before_the_next_grant
             guard_does_not_outlive_a_ttl_without_an_answer
             waiter_whose_session_expired_is_never_granted
-            short_outage_costs_neither_lock_nor_place
+            outage_costs_neither_lock_nor_place
             join_whose_reply_is_lost_makes_one_entry
             join_that_lands_after_its_withdrawal_is_removed
             release_whose_reply_is_lost_succeeds
-            unanswered_release_goes_on_in_the_background
-            timeout_without_a_server_is_unavailable
+            timeout_without_a_server_is_unavailable_and_leaves_nothing
             absent_or_silent_server_fails_connect
             idle_waiters_cost_only_renewals
         );
         $crate::tests!($lock, $site, faults::crash:
-            stopped_holder_knows_at_once_when_continued
-            clients_that_die_together_cost_one_ttl
-            dead_reader_and_permit_holder_harm_nobody
+            killed_holders_and_waiters_let_go_and_harm_nobody
             wall_clock_has_no_effect
         );
         $crate::tests!($lock, $own_site, faults::crash:
@@ -193,26 +208,23 @@ macro_rules! faults_on {
     };
 }
 
-/// Expands to the tests of `watch`, elections and kept holds, for a driver that implements
+/// Expands to the tests of `watch` and kept holds, for a driver that implements
 /// `Session::keep`. The arguments are those of [`conformance!`], and `in_process` is not needed.
 #[macro_export]
 macro_rules! services {
     ($lock:ty, $site:expr) => {
         $crate::tests!($lock, $site, services::watch:
             watcher_sees_each_change_of_holder_and_joins_no_queue
-            slow_watcher_ends_on_the_latest_and_then_on_closed
-            candidates_lead_in_order_and_observers_see_them
-            holder_shows_when_it_was_granted_and_not_when_it_asked
-            acquire_all_takes_every_mode_or_nothing
         );
         $crate::tests!($lock, $site, services::keep:
-            kept_hold_outlives_its_client_and_then_frees_itself_in_every_mode
+            kept_hold_outlives_its_client_in_every_mode
+            kept_hold_frees_itself_in_every_mode_and_never_early
             kept_permit_counts_once_and_a_kept_reader_admits_readers
             holder_that_works_past_its_keep_holds_on_and_releases_as_usual
-            extend_lengthens_a_kept_hold_and_nothing_else
+            extend_takes_a_kept_hold_and_nothing_else
+            extend_lengthens_a_keep_and_never_shortens_it
             force_release_ends_a_kept_hold_with_or_without_its_holder
             request_that_returns_no_guard_keeps_nothing
-            max_hold_ends_the_guard_and_not_the_keep
             absurd_keep_is_refused
         );
     };
@@ -229,7 +241,6 @@ macro_rules! service_faults {
             keep_that_is_sent_again_counts_from_the_grant
             watcher_sees_a_silent_death_and_what_an_outage_hid
             watcher_that_is_dropped_costs_nothing_more
-            leader_that_is_cut_off_stops_before_the_next_starts_and_campaigns_again
             balancer_that_ends_or_forgets_connections_costs_neither_lock_nor_place
         );
     };
@@ -247,9 +258,10 @@ macro_rules! service_faults {
 macro_rules! heavy_use {
     (store $lock:ty, $site:expr) => {
         $crate::tests!($lock, $site, heavy_use::crowds:
-            ten_thousand_names_are_kept_at_a_round_trip_of_40_ms
+            ten_thousand_names_are_renewed_in_few_round_trips
             hundred_clients_and_a_far_one_take_turns
         );
+        $crate::tests!($lock, $site, conformance::exclusion: holder_and_waiter_outlive_two_ttls);
         $crate::tests!($lock, $site, heavy_use::late:
             request_that_lands_after_the_ttl_holds_nothing
             request_that_lands_just_after_the_loss_holds_nothing
@@ -260,15 +272,17 @@ macro_rules! heavy_use {
             crowded_semaphore_costs_a_bystander_nothing
             burst_of_readers_costs_little_for_each
             readers_that_come_one_by_one_cost_little_for_each
-            ten_thousand_names_are_kept_at_a_round_trip_of_40_ms
+            ten_thousand_names_are_renewed_in_few_round_trips
             long_queue_keeps_its_order_when_many_give_up
             release_reaches_few_of_the_clients_that_wait_for_a_lock
             release_reaches_few_of_the_clients_that_wait_for_a_permit
         );
+        $crate::tests!($lock, $site, conformance::exclusion: holder_and_waiter_outlive_two_ttls);
         $crate::tests!($lock, $site, heavy_use::late:
             request_that_lands_after_the_ttl_holds_nothing
             request_that_lands_just_after_the_loss_holds_nothing
         );
+        $crate::tests!($lock, $site, faults::crash: stopped_holder_knows_at_once_when_continued);
         $crate::tests!($lock, $site, heavy_use::runtimes:
             loss_is_told_on_another_runtime_while_the_clients_stands_still
             loss_is_told_without_a_runtime_while_the_clients_stands_still

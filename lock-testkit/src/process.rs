@@ -13,10 +13,12 @@ use nix::{
 };
 use parking_lot::Mutex;
 
-pub(crate) const INSTALL: &str = "run scripts/test, or: apt-get install zookeeper redis-server \
-                                  postgresql pgbouncer mariadb-server curl \
-                                  etcd-server etcd-client libcurator-recipes-java \
-                                  default-jdk-headless python3-redis faketime";
+use crate::wait::DEFAULT_DEADLINE;
+
+pub(crate) const INSTALL: &str = "run scripts/test, or: apt-get install libzookeeper-java \
+                                  libcurator-recipes-java default-jdk-headless redis-server \
+                                  python3-redis etcd-server etcd-client postgresql pgbouncer \
+                                  mariadb-server-core mariadb-client-core curl faketime";
 
 /// A process that is killed when this is dropped, also by a panic.
 #[derive(Debug)]
@@ -44,7 +46,8 @@ impl Process {
         Self::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))
     }
 
-    pub(crate) fn id(&self) -> u32 {
+    /// Its process id.
+    pub fn id(&self) -> u32 {
         self.child.id()
     }
 
@@ -57,7 +60,7 @@ impl Process {
     /// Waits for a line that contains `word`, and returns what follows it.
     pub fn expect(&self, word: &str) -> String {
         loop {
-            let line = self.lines.lock().recv_timeout(Duration::from_secs(60));
+            let line = self.lines.lock().recv_timeout(DEFAULT_DEADLINE);
             let line =
                 line.unwrap_or_else(|error| panic!("the process did not say {word:?}: {error}"));
             if let Some((_, rest)) = line.split_once(word) {
@@ -85,6 +88,15 @@ impl Process {
         for child in children.unwrap_or_default().split_whitespace() {
             let _ = kill(Pid::from_raw(child.parse().unwrap()), signal);
         }
+    }
+
+    /// Sends it a signal that ends it, also if it is frozen, and waits until it has gone.
+    pub(crate) fn end_with(mut self, signal: Signal) {
+        if self.exit_code().is_none() {
+            self.signal(signal);
+            self.signal_with_children(Signal::SIGCONT);
+        }
+        self.child.wait().expect("cannot wait for the process");
     }
 
     /// Its exit code, if it has ended; 128 plus the signal if one killed it.

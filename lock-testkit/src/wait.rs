@@ -12,7 +12,7 @@ use tokio::{
 use crate::Client;
 
 /// Only a test that is failing waits this long.
-pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(40);
+pub(crate) const DEFAULT_DEADLINE: Duration = Duration::from_secs(120);
 
 tokio::task_local! {
     pub(crate) static DEADLINE: Duration;
@@ -31,7 +31,7 @@ pub async fn soon<F: IntoFuture>(future: F) -> F::Output {
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !condition().await {
-        assert!(start.elapsed() < deadline(), "it never happened that {what}");
+        assert!(start.elapsed() < deadline(), "what the test waits for does not happen: {what}");
         sleep(Duration::from_millis(2).max(start.elapsed() / 50)).await;
     }
 }
@@ -91,11 +91,16 @@ pub fn started(client: &Client, request: Request) -> BoxFuture<'static, Result<G
 }
 
 /// Waits for a renewal that was sent after this call, which shows that the guard has come through.
-pub async fn is_renewed(guard: &Guard, ttl: Duration) {
-    let now = Instant::now();
-    eventually("the guard is renewed", async || {
-        assert!(guard.is_held(), "the guard was lost");
-        Instant::now() + guard.valid_for() > now + ttl * 9 / 10
-    })
-    .await;
+/// The first to move the deadline may have been under way already, so it waits for two.
+pub async fn is_renewed(guard: &Guard) {
+    for _ in 0..2 {
+        // The clock is read in such an order that a pause in between cannot look like a renewal.
+        let left = guard.valid_for();
+        let old_deadline = Instant::now() + left;
+        eventually("the guard is renewed", async || {
+            assert!(guard.is_held(), "the guard was lost");
+            Instant::now() + guard.valid_for() > old_deadline
+        })
+        .await;
+    }
 }

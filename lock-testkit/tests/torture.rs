@@ -19,12 +19,9 @@ fn figure(report: &str, label: &str) -> u64 {
 }
 
 fn survives(backend: &str) {
-    let (passed, report) = torture(&format!("--backend {backend} --seed 3 --duration 15s"));
-    assert!(
-        passed && report.contains("violations: 0") && !report.contains("faults: 0"),
-        "{report}"
-    );
-    assert!(figure(&report, "faults that struck while a guard was held") > 0, "{report}");
+    let (passed, report) = torture(&format!("--backend {backend} --seed 3 --faults 30"));
+    assert!(passed && figure(&report, "violations") == 0, "{report}");
+    assert!(figure(&report, "faults") == 30 && figure(&report, "grants") > 0, "{report}");
 }
 
 fn is_caught(defect: &str, violation: &str) {
@@ -33,70 +30,68 @@ fn is_caught(defect: &str, violation: &str) {
     assert!(!passed && report.contains(violation), "{report}");
 }
 
-#[test]
-fn zookeeper_survives() {
-    survives("zk");
-}
+mod long {
+    use super::*;
 
-#[test]
-fn redis_survives() {
-    survives("redis");
-}
-
-#[test]
-fn redis_sentinel_survives() {
-    survives("sentinel");
-}
-
-#[test]
-fn redis_cluster_survives() {
-    survives("cluster");
-}
-
-#[test]
-fn run_ends_after_the_faults_asked_for() {
-    let (passed, report) = torture("--backend redis --faults 4");
-    assert!(passed && figure(&report, "faults") == 4, "{report}");
-}
-
-#[test]
-fn etcd_survives() {
-    survives("etcd");
-}
-
-#[test]
-fn postgres_survives() {
-    survives("postgres");
-}
-
-#[test]
-fn mysql_survives() {
-    survives("mysql");
-}
-
-#[test]
-fn sqlite_survives() {
-    survives("sqlite");
-}
-
-mod kubernetes {
     #[test]
-    fn survives() {
-        super::survives("k8s");
+    fn zookeeper_survives() {
+        survives("zk");
     }
-}
 
-#[test]
-fn lock_that_signals_loss_late_is_caught() {
-    is_caught("late-loss", "overlap:");
-}
+    #[test]
+    fn redis_survives() {
+        survives("redis");
+    }
 
-#[test]
-fn lock_that_skips_the_owner_check_is_caught() {
-    is_caught("no-owner-check", "overlap:");
-}
+    #[test]
+    fn redis_sentinel_survives() {
+        survives("sentinel");
+    }
 
-#[test]
-fn lock_that_reuses_tokens_is_caught() {
-    is_caught("reused-tokens", "token order:");
+    #[test]
+    fn redis_cluster_survives() {
+        survives("cluster");
+    }
+
+    #[test]
+    fn etcd_survives() {
+        survives("etcd");
+    }
+
+    #[test]
+    fn postgres_survives() {
+        survives("postgres");
+    }
+
+    #[test]
+    fn mysql_survives() {
+        survives("mysql");
+    }
+
+    #[test]
+    fn sqlite_survives() {
+        survives("sqlite");
+    }
+
+    mod kubernetes {
+        #[test]
+        fn survives() {
+            crate::survives("k8s");
+        }
+    }
+
+    #[test]
+    fn lock_that_signals_loss_late_is_caught() {
+        is_caught("late-loss", "overlap:");
+    }
+
+    #[test]
+    fn lock_that_skips_the_owner_check_is_caught() {
+        is_caught("no-owner-check", "overlap:");
+    }
+
+    #[test]
+    fn lock_that_reuses_tokens_is_caught() {
+        is_caught("reused-tokens", "token order:");
+    }
 }

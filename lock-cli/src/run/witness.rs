@@ -8,11 +8,11 @@ use std::{
     collections::HashMap,
     os::unix::process::CommandExt,
     process::{Child, Command, Stdio},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use nix::{sys::signal::Signal, unistd::Pid};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::signals::{bit, signal_set};
 
@@ -105,7 +105,7 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
+    #[tokio::test(start_paused = true)]
     async fn signal_that_reaches_the_witness_after_lockctl_counts_once() {
         SigSet::from(Signal::SIGTERM).thread_block().unwrap();
         let mut witness = Witness::start();

@@ -1,4 +1,4 @@
-//! What each command does, on every server.
+//! What each command does.
 
 use super::*;
 
@@ -34,7 +34,6 @@ async fn flags_mean_what_they_do_in_flock(kit: &Kit) {
     for (flags, code) in [
         ("-n", 75),
         ("-w 0", 75),
-        ("-w 0.2", 75),
         ("-n -E 0", 0),
         ("-ns", 9),
         ("-n --permits 1", 75),
@@ -46,6 +45,15 @@ async fn flags_mean_what_they_do_in_flock(kit: &Kit) {
             "{flags}"
         );
     }
+    // A server that takes 400 ms to confirm the withdrawal counts as unavailable.
+    let start = Instant::now();
+    let (code, said) = outcome(&mut lockctl(&url, "run -w 0.2 a", "exit 9"));
+    assert!(
+        code == 75 && said.is_empty() || code == 69 && said.contains("in time"),
+        "{code} {said}"
+    );
+    assert!(start.elapsed() >= Duration::from_millis(200));
+
     let start = Instant::now();
     let mut cron = Process::converse(&mut lockctl(&url, "run --min-hold 1500ms b", "echo ran"));
     cron.expect("ran");
@@ -74,7 +82,7 @@ async fn signals_reach_the_command_or_end_the_wait(kit: &Kit) {
 
     // The command dies of TERM, and its child, which ignores that, must not outlast the lock.
     let mut holder = Process::converse(&mut lockctl(
-        &kit.url("ttl=2s"),
+        &url,
         "run a",
         "sh -c \"trap '' TERM; echo pids \\$$; exec sleep 600\"; true",
     ));
@@ -84,25 +92,47 @@ async fn signals_reach_the_command_or_end_the_wait(kit: &Kit) {
     eventually("the child is dead", async || are_dead(&pids)).await;
 }
 
-async fn group_is_dead_before_the_next_grant(kit: &Kit) {
-    let client = kit.client("").await;
-    for (signal, code) in [(None, 76), (Some(Signal::SIGSTOP), 76), (Some(Signal::SIGKILL), 137)] {
+/// Cuts a holder off, stops it or kills it. `then` gets the lock's name and the command's process ids.
+async fn lose_the_lock_in_each_way(kit: &Kit, ttl: &str, then: impl AsyncFn(&str, &str)) {
+    let lose = async |(name, signal, code): (&str, Option<Signal>, i32)| {
         let (far, proxy) = kit.proxied();
-        // The group has a tenth of the TTL to die.
-        let mut holder =
-            Process::converse(lockctl(&far.url("ttl=6s"), "run a", STUBBORN).stderr(Stdio::null()));
+        let mut command = lockctl(&far.url(ttl), &format!("run {name}"), STUBBORN);
+        let mut holder = Process::converse(command.stderr(Stdio::null()));
         let pids = holder.expect("pids");
         signal.map_or_else(|| proxy.freeze(), |signal| holder.signal(signal));
-        let _next = soon(client.lock("a")).await.unwrap();
-        assert!(are_dead(&pids), "{signal:?}");
+        then(name, &pids).await;
         holder.signal(Signal::SIGCONT);
-        assert_eq!(exit_code(&mut holder).await, code);
-    }
+        assert_eq!(exit_code(&mut holder).await, code, "{name}");
+    };
+    tokio::join!(
+        lose(("cut-off", None, 76)),
+        lose(("stopped", Some(Signal::SIGSTOP), 76)),
+        lose(("killed", Some(Signal::SIGKILL), 137)),
+    );
+}
+
+#[test]
+fn group_is_ended_when_lockctl_is_cut_off_stopped_or_killed() {
+    kit(Backend::Redis).run(async |kit| {
+        let group_ends = async |_: &str, pids: &str| {
+            eventually("the group is dead", async || are_dead(pids)).await;
+        };
+        lose_the_lock_in_each_way(kit, "", group_ends).await;
+    });
+}
+
+/// The group has a tenth of the TTL to die.
+async fn group_is_dead_before_the_next_grant(kit: &Kit) {
+    let client = kit.client("").await;
+    let take_over = async |name: &str, pids: &str| {
+        let _next = soon(client.lock(name)).await.unwrap();
+        assert!(are_dead(pids), "{name}");
+    };
+    lose_the_lock_in_each_way(kit, "ttl=60s", take_over).await;
 }
 
 async fn status_shows_the_holder_and_release_ends_it(kit: &Kit) {
-    // The trap has a tenth of the TTL to run.
-    let (url, name) = (kit.url("ttl=8s"), "a\x1b[2J\u{9b}");
+    let (url, name) = (kit.url(""), "a\x1b[2J\u{9b}");
     let script = "trap 'echo term' TERM; echo pids $$; while :; do sleep 1 & wait; done";
     let mut holder = Process::converse(
         lockctl(&url, &format!("run --note x\ny\u{202e} {name}"), script).stderr(Stdio::null()),
@@ -136,7 +166,7 @@ async fn status_shows_the_holder_and_release_ends_it(kit: &Kit) {
     assert_eq!(exit_code(&mut holder).await, 76);
     eventually("the command is dead", async || are_dead(&pids)).await;
     let report = output_of(&mut lockctl(&url, "doctor", ""));
-    assert!(report.contains("median") && report.contains("granted TTL       8s"), "{report}");
+    assert!(report.contains("median") && report.contains("granted TTL       30s"), "{report}");
 }
 
 async fn shell_buyers_sell_exactly_what_they_count(kit: &Kit) {
@@ -179,12 +209,10 @@ async fn pipeline_locks_in_one_step_and_unlocks_in_another(kit: &Kit) {
 }
 
 async fn max_hold_ends_a_hung_job_and_frees_the_lock(kit: &Kit) {
-    let url = kit.url("ttl=4s");
-    let mut hung =
-        Process::converse(lockctl(&url, "run --max-hold 1s a", STUBBORN).stderr(Stdio::null()));
-    let pids = hung.expect("pids");
-    assert_eq!(exit_code(&mut hung).await, 124);
-    assert!(are_dead(&pids));
+    let url = kit.url("");
+    // The output ends only once the command and its child have.
+    let (code, said) = outcome(&mut lockctl(&url, "run --max-hold 1s a", STUBBORN));
+    assert!(code == 124 && said.contains("so the command was ended"), "{code} {said}");
     assert_eq!(outcome(&mut lockctl(&url, "run -n --max-hold 1m a", "exit 7")), (7, String::new()));
 }
 
@@ -216,26 +244,42 @@ async fn run_waits_for_a_server_that_is_still_starting(kit: &Kit) {
     }
 }
 
-macro_rules! on_every_server {
-    ($($test:ident)*) => {$(
+macro_rules! on {
+    ($backends:expr => $($test:ident)*) => {$(
         #[test]
         fn $test() {
-            for backend in [Backend::ZooKeeper, Backend::Redis, Backend::Etcd] {
-                println!("on {backend:?}");
-                kit(backend).run(super::$test);
-            }
+            std::thread::scope(|scope| {
+                for backend in $backends {
+                    let named = std::thread::Builder::new().name(format!("{} on {backend:?}", stringify!($test)));
+                    named.spawn_scoped(scope, move || crate::kit(backend).run(super::$test)).unwrap();
+                }
+            });
         }
     )*};
 }
 
-mod every_server {
-    use super::{Backend, kit};
-
-    on_every_server! {
+mod redis {
+    on! { [crate::Backend::Redis] =>
         command_gets_its_streams_its_token_and_its_exit_status
         flags_mean_what_they_do_in_flock
         signals_reach_the_command_or_end_the_wait
-        group_is_dead_before_the_next_grant
+        status_shows_the_holder_and_release_ends_it
+        shell_buyers_sell_exactly_what_they_count
+        pipeline_locks_in_one_step_and_unlocks_in_another
+        max_hold_ends_a_hung_job_and_frees_the_lock
+        run_waits_for_a_server_that_is_still_starting
+    }
+}
+
+mod long {
+    use crate::Backend::{Etcd, Redis, ZooKeeper};
+
+    on! { [Redis, ZooKeeper, Etcd] => group_is_dead_before_the_next_grant }
+
+    on! { [ZooKeeper, Etcd] =>
+        command_gets_its_streams_its_token_and_its_exit_status
+        flags_mean_what_they_do_in_flock
+        signals_reach_the_command_or_end_the_wait
         status_shows_the_holder_and_release_ends_it
         shell_buyers_sell_exactly_what_they_count
         pipeline_locks_in_one_step_and_unlocks_in_another

@@ -35,8 +35,8 @@ struct PrivilegedRun {
 }
 
 impl PrivilegedRun {
-    const AS_COMMAND: &str = "echo pid $$; exec \"$PRIVILEGED\" 60";
-    const AS_CHILD: &str = "\"$PRIVILEGED\" 60 & echo pid $!; wait";
+    const AS_COMMAND: &str = "echo pid $$; exec \"$PRIVILEGED\" 600";
+    const AS_CHILD: &str = "\"$PRIVILEGED\" 600 & echo pid $!; wait";
 
     async fn start(url: &str, script: &str) -> Self {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -78,7 +78,7 @@ async fn revoke(kit: &Kit, name: &str) {
 #[test]
 fn loss_says_that_the_command_was_ended_if_it_was() {
     kit(Backend::Redis).run(async |kit| {
-        let mut run = Run::start(&mut lockctl(&kit.url("ttl=4s"), "run a", STUBBORN));
+        let mut run = Run::start(&mut lockctl(&kit.url(""), "run a", STUBBORN));
         let pids = run.process.expect("pids");
         revoke(kit, "a").await;
         let said = "lockctl: lock \"a\" was removed from the server, so the command was ended\n";
@@ -90,9 +90,9 @@ fn loss_says_that_the_command_was_ended_if_it_was() {
 #[test]
 fn loss_does_not_claim_to_have_ended_a_command_that_exited() {
     kit(Backend::Redis).run(async |kit| {
-        let mut run = Run::start(&mut lockctl(&kit.url("ttl=4s"), "run a", "echo pid $$; read _"));
+        let mut run = Run::start(&mut lockctl(&kit.url(""), "run a", "echo pid $$; read _"));
         let pid = run.process.expect("pid");
-        run.process.signal(Signal::SIGSTOP);
+        stop(&run.process.id().to_string()).await;
         run.process.say("");
         eventually("the command exits", async || are_dead(&pid)).await;
         shows(&kit.client("").await, "a", Some(0), 0).await;
@@ -106,9 +106,8 @@ fn loss_does_not_claim_to_have_ended_a_command_that_exited() {
 fn loss_says_that_what_may_not_be_signalled_is_still_running() {
     for script in [PrivilegedRun::AS_COMMAND, PrivilegedRun::AS_CHILD] {
         kit(Backend::Redis).run(async |kit| {
-            let (far, proxy) = kit.proxied();
-            let mut privileged = PrivilegedRun::start(&far.url("ttl=3s"), script).await;
-            proxy.cut();
+            let mut privileged = PrivilegedRun::start(&kit.url(""), script).await;
+            revoke(kit, "a").await;
             assert_eq!(privileged.run.outcome().await.0, 76);
             privileged.assert_reported_as_running();
         });
@@ -129,8 +128,7 @@ fn killed_command_whose_child_may_not_be_signalled_is_reported() {
 fn supervisor_reports_what_it_may_not_signal() {
     for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
         kit(Backend::Redis).run(async |kit| {
-            let privileged =
-                PrivilegedRun::start(&kit.url("ttl=3s"), PrivilegedRun::AS_CHILD).await;
+            let privileged = PrivilegedRun::start(&kit.url(""), PrivilegedRun::AS_CHILD).await;
             privileged.run.process.signal(signal);
             privileged.run.says("still running").await;
             privileged.assert_reported_as_running();
@@ -165,7 +163,7 @@ fn min_hold_that_is_cut_short_says_why() {
         let (code, said) = run.outcome().await;
         assert!(code == 7 && said.contains("--min-hold") && said.contains("SIGTERM"), "{said}");
 
-        let mut run = in_min_hold(&kit.url("ttl=4s"), "1h").await;
+        let mut run = in_min_hold(&kit.url(""), "1h").await;
         revoke(kit, "a").await;
         let (code, said) = run.outcome().await;
         assert!(code == 7 && said.contains("--min-hold") && said.contains("removed"), "{said}");

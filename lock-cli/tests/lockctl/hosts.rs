@@ -25,8 +25,8 @@ fn lines_of_flock_work_after_run() {
             ("job -n -- echo ran", 0, "ran\n"),
             ("-xn job -c echo\ta|tr\ta\tb", 0, "b\n"),
             ("--exclusive --nonblocking job --command exit\t3", 3, ""),
-            ("-o --timeout 0.5 --conflict-exit-code=9 -e read true", 9, ""),
-            ("-w0.1 -E9 --shared --nb -n read true", 0, ""),
+            ("-o --timeout 0.0 --conflict-exit-code=9 -e read true", 9, ""),
+            ("-w60 -E9 --shared --nb -n read true", 0, ""),
             ("-sxn read true", 75, ""),
             ("-xsn read true", 0, ""),
             ("--verbose job true", 0, "getting the lock took"),
@@ -110,19 +110,6 @@ signal.signal(signal.SIGHUP, signal.SIG_IGN)
 print('pids', os.getppid(), os.getpid(), flush=True)
 sys.stdin.readline()";
 
-fn send(pid: &str, signal: Signal) {
-    kill(Pid::from_raw(pid.parse().unwrap()), signal).unwrap();
-}
-
-/// Stops `lockctl`, so that it finds all that is sent meanwhile at once.
-async fn stop(pid: &str) {
-    send(pid, Signal::SIGSTOP);
-    eventually("lockctl is stopped", async || {
-        fs::read_to_string(format!("/proc/{pid}/stat")).unwrap().contains(") T ")
-    })
-    .await;
-}
-
 /// Runs [`TERM_COUNTER`], and returns the process id of `lockctl` too.
 fn count_terms(kit: &Kit) -> (Process, String) {
     let mut command = lockctl(&kit.url("ttl=60s"), "run a /usr/bin/python3 -c", "");
@@ -205,7 +192,7 @@ fn servers_refusal_is_told_to_the_holder_and_the_waiter() {
         let with_stderr = |words| {
             let mut command = Command::new("sh");
             command.args(["-c", &format!("exec \"$0\" {words} 2>&1"), LOCKCTL]);
-            Process::converse(command.env("LOCK_URL", kit.url("ttl=2s")))
+            Process::converse(command.env("LOCK_URL", kit.url("")))
         };
         let (client, mut holder) = (kit.client("").await, with_stderr("run a sleep 600"));
         shows(&client, "a", Some(1), 0).await;
@@ -226,7 +213,6 @@ fn doctor_names_the_missing_right() {
         let (code, said) = outcome(&mut lockctl(&kit.url(""), "doctor", ""));
         assert!(code == 77 && said.contains("lacks +zcount"), "{said}");
     });
-    #[cfg(feature = "postgres")]
     own_kit(Setup::new(Backend::Postgres)).run(async |kit| {
         assert!(output_of(&mut lockctl(&kit.url(""), "doctor", "")).contains("complete"));
         kit.servers().cli(

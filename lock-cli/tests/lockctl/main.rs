@@ -1,10 +1,9 @@
 //! `lockctl` as a process, on real servers.
 
-#![cfg(all(feature = "zk", feature = "redis", feature = "etcd", feature = "sqlite"))]
-
 mod commands;
 mod endings;
 mod hosts;
+mod released;
 mod terminal;
 mod usage;
 
@@ -20,7 +19,7 @@ use std::{
 use lock_any::{DistributedLock, DistributedLockExt};
 use lock_testkit::{
     Backend, Kit, Site, eventually, shows, soon,
-    support::{Port, Process, Signal, output_of},
+    support::{Port, Process, Signal, output_of, with_defaults},
 };
 use nix::{
     sys::signal::kill,
@@ -66,4 +65,17 @@ fn are_dead(pids: &str) -> bool {
     pids.split(' ').all(|pid| {
         !fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
     })
+}
+
+fn send(pid: &str, signal: Signal) {
+    kill(Pid::from_raw(pid.parse().unwrap()), signal).unwrap();
+}
+
+/// Stops `lockctl`, so that it finds all that is sent meanwhile at once.
+async fn stop(pid: &str) {
+    send(pid, Signal::SIGSTOP);
+    eventually("lockctl is stopped", async || {
+        fs::read_to_string(format!("/proc/{pid}/stat")).unwrap().contains(") T ")
+    })
+    .await;
 }

@@ -41,7 +41,7 @@ pub async fn inspections_that_nobody_polls_hold_up_nothing(kit: &Kit) {
 }
 
 pub async fn force_release_needs_the_holders_token(kit: &Kit) {
-    let (client, operator) = (kit.client("ttl=4s").await, kit.client("").await);
+    let (client, operator) = (kit.client("").await, kit.client("").await);
     for mode in [Mode::Exclusive, Mode::Shared] {
         let holder = client.acquire(Request::new("a").with_mode(mode)).await.unwrap();
         let next = queued(&operator, Request::new("a")).await;

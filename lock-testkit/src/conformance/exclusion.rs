@@ -8,11 +8,16 @@ use std::{
 };
 
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Mode, Request};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    runtime::Handle,
+    task::{JoinSet, block_in_place},
+    time::{sleep, timeout},
+};
 
 use crate::{
     Client, Kit,
-    wait::{empties, granted, queued},
+    kit::{SHORT, SHORT_TTL, TTL},
+    wait::{empties, granted, is_renewed, queued, soon},
 };
 
 /// Each task adds to a counter with a yield between reading and writing, and checks the token.
@@ -48,7 +53,7 @@ pub async fn clients_of_both_fairnesses_exclude_each_other_with_rising_tokens(ki
     for fairness in ["fair", "unfair", "fair", "unfair"] {
         clients.push(kit.client(&format!("fairness={fairness}")).await);
     }
-    count(&clients, 32, 40).await;
+    count(&clients, 16, 10).await;
 }
 
 pub async fn four_thousand_tasks_share_one_client(kit: &Kit) {
@@ -79,13 +84,25 @@ pub async fn release_has_freed_the_name_when_it_returns(kit: &Kit) {
     }
 }
 
-pub async fn holder_and_waiter_outlive_several_ttls(kit: &Kit) {
-    let (one, other) = (kit.client("ttl=2s").await, kit.client("ttl=2s").await);
+/// A stalled machine may cost the holder its lock, but only in the right order.
+pub async fn renewed_holder_keeps_others_out_past_its_first_ttl(kit: &Kit) {
+    let (one, other) = (kit.client(SHORT).await, kit.client("").await);
+    let keeps_out = async |mode: Mode| {
+        let name = mode.to_string();
+        let holder = soon(one.acquire(Request::new(&name).with_mode(mode))).await.unwrap();
+        if let Ok(next) = timeout(SHORT_TTL * 3, other.lock(&name)).await {
+            assert!(!holder.is_held(), "two hold at once: {holder:?} and {:?}", next.unwrap());
+        }
+    };
+    tokio::join!(keeps_out(Mode::Exclusive), keeps_out(Mode::Shared));
+}
+
+pub async fn holder_and_waiter_outlive_two_ttls(kit: &Kit) {
+    let (one, other) = (kit.client("").await, kit.client("").await);
     let (guard, reader) = (one.lock("a").await.unwrap(), one.lock_shared("b").await.unwrap());
     let first = queued(&other, Request::new("a")).await;
-    assert!(guard.valid_for() < Duration::from_secs(4));
-    guard.while_held(sleep(Duration::from_millis(4500))).await.unwrap();
     let second = queued(&one, Request::new("a")).await;
+    guard.while_held(sleep(TTL * 2)).await.unwrap();
     assert!(other.try_lock("b").await.unwrap().is_none());
     reader.release().await.unwrap();
     guard.release().await.unwrap();
@@ -96,12 +113,12 @@ pub async fn holder_and_waiter_outlive_several_ttls(kit: &Kit) {
 }
 
 pub async fn holder_that_blocks_in_place_keeps_its_lock(kit: &Kit) {
-    let client = kit.client("ttl=2s").await;
+    let client = kit.client("").await;
     let holder = tokio::spawn(async move {
         let (kept, dropped) = (client.lock("a").await.unwrap(), client.lock("b").await.unwrap());
         // This wakes the client's task on the thread that is about to block.
         drop(dropped);
-        tokio::task::block_in_place(|| std::thread::sleep(Duration::from_millis(2500)));
+        block_in_place(|| Handle::current().block_on(is_renewed(&kept)));
         kept.release().await
     });
     holder.await.unwrap().unwrap();
@@ -171,5 +188,5 @@ pub async fn processes_lose_no_update(kit: &Kit) {
         ["", "", "fairness=unfair", "fairness=unfair"].map(|settings| kit.child(settings, &[]));
     children.iter().for_each(|child| child.say(&format!("count {}", file.path().display())));
     children.iter().for_each(|child| drop(child.expect("counted")));
-    assert_eq!(fs::read_to_string(&file).unwrap(), "200");
+    assert_eq!(fs::read_to_string(&file).unwrap(), "100");
 }

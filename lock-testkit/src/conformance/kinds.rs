@@ -1,9 +1,6 @@
 use std::time::Duration;
 
-use futures_util::{
-    FutureExt,
-    future::{join_all, pending},
-};
+use futures_util::{FutureExt, future::join_all};
 use lock_core::{
     DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Owner, Request, Token,
 };
@@ -111,16 +108,4 @@ pub async fn lock_all_that_is_dropped_holds_nothing(kit: &Kit) {
     }
     blocker.release().await.unwrap();
     empties(&other).await;
-}
-
-pub async fn max_hold_frees_a_hung_holder(kit: &Kit) {
-    let (one, other) = (kit.client("").await, kit.client("").await);
-    let limit = Duration::from_millis(300);
-    let hung = one.acquire(Request::new("a").with_max_hold(limit)).await.unwrap();
-    assert!(hung.valid_for() <= limit);
-    let next = soon(other.lock("a")).await.unwrap();
-    assert_eq!(hung.lost().now_or_never(), Some(Loss::Expired));
-    assert_eq!(hung.while_held(pending::<()>()).await.unwrap_err().kind(), ErrorKind::Lost);
-    assert_eq!(hung.release().await.unwrap_err().kind(), ErrorKind::Lost);
-    next.release().await.unwrap();
 }

@@ -1,4 +1,4 @@
-//! The tests that [`conformance!`](crate::conformance!) lists.
+//! The tests that [`conformance!`](crate::conformance!) lists, and those of the engine alone.
 
 pub mod admin;
 pub mod cancellation;

@@ -99,7 +99,12 @@ pub async fn unfair_requests_starve_nobody(kit: &Kit) {
 
 pub async fn random_programs_follow_the_model(kit: &Kit) {
     let clients = [kit.client("").await, kit.client("").await, kit.client("").await];
-    for seed in 0..6 {
+    model::run(&clients, 0, 80).await;
+}
+
+pub async fn more_random_programs_follow_the_model(kit: &Kit) {
+    let clients = [kit.client("").await, kit.client("").await, kit.client("").await];
+    for seed in 1..6 {
         model::run(&clients, seed, 80).await;
     }
 }

@@ -1,5 +1,6 @@
-use std::time::Duration;
+use std::{mem, time::Duration};
 
+use futures_util::future::join_all;
 use lock_core::{DistributedLockExt, ErrorKind};
 use tokio::time::sleep;
 
@@ -7,8 +8,6 @@ use crate::{
     Kit, Servers,
     wait::{eventually, is_renewed, soon},
 };
-
-const TTL: Duration = Duration::from_secs(12);
 
 type Fault = fn(&Servers, usize);
 
@@ -26,37 +25,51 @@ async fn leader(servers: &Servers) -> usize {
     seen.unwrap()
 }
 
-pub async fn cluster_survives_any_one_member_and_waits_for_a_quorum(kit: &Kit) {
+/// Strikes the member that is so many places after the leader.
+async fn holders_survive(kit: &Kit, after_leader: usize, fault: Fault, repair: Fault) {
     let servers = kit.servers();
+    let victim = (leader(servers).await + after_leader) % 3;
     // Each picks its member at random, so some are on the one that fails and some are not.
     let mut holders = Vec::new();
     for index in 0..8 {
-        let client = kit.client("ttl=12s").await;
+        let client = kit.client("").await;
         holders.push((client.lock(&format!("held-{index}")).await.unwrap(), client));
     }
-    let mut last_token = None;
-    let faults: [(Fault, Fault); 2] =
-        [(Servers::kill, Servers::launch), (Servers::freeze, Servers::thaw)];
-    for ((fault, repair), from_leader) in
-        faults.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)])
-    {
-        let victim = (leader(servers).await + from_leader) % 3;
-        fault(servers, victim);
+    let mut last_token = holders[0].1.lock("a").await.unwrap().token();
+    for event in [fault, repair] {
+        event(servers, victim);
         for (_, client) in &holders {
-            let guard = soon(client.lock("a")).await.unwrap();
-            assert!(last_token.replace(guard.token()) < Some(guard.token()));
+            let token = soon(client.lock("a")).await.unwrap().token();
+            assert!(mem::replace(&mut last_token, token) < token);
         }
-        futures_util::future::join_all(holders.iter().map(|(guard, _)| is_renewed(guard, TTL)))
-            .await;
-        repair(servers, victim);
-        servers.wait_until_serving();
+        join_all(holders.iter().map(|(guard, _)| is_renewed(guard))).await;
     }
+}
 
-    let (leader, client) = (leader(servers).await, &holders[0].1);
+pub async fn holders_survive_the_leaders_death(kit: &Kit) {
+    holders_survive(kit, 0, Servers::kill, Servers::launch).await;
+}
+
+pub async fn holders_survive_a_frozen_leader(kit: &Kit) {
+    holders_survive(kit, 0, Servers::freeze, Servers::thaw).await;
+}
+
+pub async fn holders_survive_a_followers_death(kit: &Kit) {
+    holders_survive(kit, 1, Servers::kill, Servers::launch).await;
+}
+
+pub async fn holders_survive_a_frozen_follower(kit: &Kit) {
+    holders_survive(kit, 1, Servers::freeze, Servers::thaw).await;
+}
+
+pub async fn nothing_is_granted_without_a_quorum(kit: &Kit) {
+    let servers = kit.servers();
+    let (leader, client) = (leader(servers).await, kit.client("").await);
+    let before = client.lock("a").await.unwrap().token();
     let followers = [(leader + 1) % 3, (leader + 2) % 3];
     followers.into_iter().for_each(|member| servers.kill(member));
     let refused = client.lock_timeout("b", Duration::from_secs(2)).await.unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::Unavailable);
     followers.into_iter().for_each(|member| servers.launch(member));
-    assert!(Some(soon(client.lock("a")).await.unwrap().token()) > last_token);
+    assert!(soon(client.lock("a")).await.unwrap().token() > before);
 }

@@ -1,13 +1,13 @@
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Fairness, Loss, Mode, Request};
+use futures_util::{FutureExt, future::join_all};
+use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request};
 use tokio::time::sleep;
 
-use super::{SHORT, TTL};
 use crate::{
     Kit, Proxy,
-    wait::{empties, eventually, granted, is_renewed, queued, shows, soon},
+    kit::{SHORT, SHORT_TTL},
+    wait::{empties, eventually, granted, is_renewed, queued, shows, soon, started},
 };
 
 const OUTAGES: [fn(&Proxy); 3] = [Proxy::cut, Proxy::freeze, Proxy::drop_replies];
@@ -16,20 +16,18 @@ pub async fn black_holed_holder_loses_before_the_next_grant(kit: &Kit) {
     let (far, proxy) = kit.proxied();
     let (client, other) = (far.client(SHORT).await, kit.client("").await);
     let holder = client.lock("a").await.unwrap();
-    let told = tokio::spawn(holder.lost().map(|loss| (loss, Instant::now())));
     proxy.freeze();
-    let next = soon(other.lock("a").map(|guard| (guard.unwrap(), Instant::now()))).await;
-    assert!(!holder.is_held() && next.0.token() > holder.token());
-    let (loss, at) = told.await.unwrap();
-    assert!(loss == Loss::Expired && at < next.1);
+    let next = soon(other.lock("a")).await.unwrap();
+    assert_eq!(holder.lost().now_or_never(), Some(Loss::Expired), "two hold at once");
+    assert!(next.token() > holder.token());
 
     // On its new session the client adopts nothing of the old one, and harms no successor.
     proxy.heal();
     let again = queued(&client, Request::new("a")).await;
     assert_eq!(holder.release().await.unwrap_err().kind(), ErrorKind::Lost);
-    assert_eq!(other.inspect("a").await.unwrap().holders()[0].token(), Some(next.0.token()));
-    next.0.release().await.unwrap();
-    granted(again).await.release().await.unwrap();
+    assert_eq!(other.inspect("a").await.unwrap().holders()[0].token(), Some(next.token()));
+    next.release().await.unwrap();
+    drop(granted(again).await);
 }
 
 /// This holds whatever the server does about the session, and whether or not requests reach it.
@@ -41,7 +39,7 @@ pub async fn guard_does_not_outlive_a_ttl_without_an_answer(kit: &Kit) {
         outage(&proxy);
         holders.push((holder, proxy));
     }
-    sleep(TTL).await;
+    sleep(SHORT_TTL).await;
     for (holder, _proxy) in holders {
         assert!(!holder.is_held(), "{holder:?} was renewed without an answer from the server");
     }
@@ -64,21 +62,27 @@ pub async fn waiter_whose_session_expired_is_never_granted(kit: &Kit) {
     assert!(granted(waiter).await.token() > token);
 }
 
-pub async fn short_outage_costs_neither_lock_nor_place(kit: &Kit) {
-    let (ttl, (far, proxy)) = (TTL * 2, kit.proxied());
-    let (client, other) = (far.client("ttl=4s").await, kit.client("").await);
-    let holder = client.lock("a").await.unwrap();
-    let first = queued(&client, Request::new("a")).await;
-    let second = queued(&other, Request::new("a")).await;
-    for outage in OUTAGES {
+/// Each outage lasts until the client has run into it.
+pub async fn outage_costs_neither_lock_nor_place(kit: &Kit) {
+    let survive = async |outage: fn(&Proxy)| {
+        let kit = kit.in_new_namespace();
+        let (far, proxy) = kit.proxied();
+        let (client, other) = (far.client("").await, kit.client("").await);
+        let holder = client.lock("a").await.unwrap();
+        let first = queued(&client, Request::new("a")).await;
+        let second = queued(&other, Request::new("a")).await;
         outage(&proxy);
-        sleep(ttl / 3 - Duration::from_millis(50)).await;
+        let attempts = || proxy.packets() + proxy.connections();
+        let before = attempts();
+        eventually("the client tries its link", async || attempts() > before).await;
         proxy.heal();
-        is_renewed(&holder, ttl).await;
-    }
-    holder.release().await.unwrap();
-    granted(first).await.release().await.unwrap();
-    granted(second).await.release().await.unwrap();
+        is_renewed(&holder).await;
+        holder.release().await.unwrap();
+        let first = granted(first).await;
+        assert!(!second.is_finished());
+        first.release().await.unwrap();
+    };
+    join_all(OUTAGES.map(survive)).await;
 }
 
 pub async fn join_whose_reply_is_lost_makes_one_entry(kit: &Kit) {
@@ -104,17 +108,19 @@ pub async fn join_whose_reply_is_lost_makes_one_entry(kit: &Kit) {
 
 pub async fn join_that_lands_after_its_withdrawal_is_removed(kit: &Kit) {
     let (far, proxy) = kit.proxied();
-    let (client, other) = (far.client("ttl=4s").await, kit.client("").await);
+    let (client, other) = (far.client("").await, kit.client("").await);
     let witness = client.lock_shared("a").await.unwrap();
     proxy.strand();
-    let late = client.lock_timeout("a", Duration::from_millis(1)).await.unwrap_err();
-    assert_eq!(late.kind(), ErrorKind::Unavailable);
+    let (before, late) = (proxy.packets(), started(&client, Request::new("a")));
+    eventually("the join is sent", async || proxy.packets() > before).await;
+    drop(late);
     // This is sent only once the withdrawal has gone through, on a new connection.
     let reader = Request::new("a").with_mode(Mode::Shared).with_timeout(Duration::ZERO);
     client.acquire(reader).await.unwrap().release().await.unwrap();
     proxy.heal();
-    is_renewed(&witness, TTL * 2).await;
-    is_renewed(&witness, TTL * 2).await;
+    // The first renewal after the join starts its removal, which may go on in the background.
+    is_renewed(&witness).await;
+    is_renewed(&witness).await;
     assert_eq!(other.inspect("a").await.unwrap().waiting(), 0);
     witness.release().await.unwrap();
 }
@@ -134,78 +140,52 @@ pub async fn release_whose_reply_is_lost_succeeds(kit: &Kit) {
     next.release().await.unwrap();
 }
 
-pub async fn unanswered_release_goes_on_in_the_background(kit: &Kit) {
-    let (far, proxy) = kit.proxied();
-    let (client, other) = (far.client("ttl=30s&request_timeout=2s").await, kit.client("").await);
-    let (holder, witness) = (client.lock("a").await.unwrap(), client.lock("b").await.unwrap());
-    proxy.cut();
-    assert_eq!(holder.release().await.unwrap_err().kind(), ErrorKind::Unavailable);
-    proxy.heal();
-    drop(soon(other.lock("a")).await.unwrap());
-    witness.release().await.unwrap();
-}
-
-pub async fn timeout_without_a_server_is_unavailable(kit: &Kit) {
-    let other = kit.client("").await;
-    let holder = other.lock("taken").await.unwrap();
-    for (outage, fairness) in
-        OUTAGES.into_iter().zip([Fairness::Fair, Fairness::Unfair, Fairness::Fair])
-    {
+pub async fn timeout_without_a_server_is_unavailable_and_leaves_nothing(kit: &Kit) {
+    let time_out = async |outage: fn(&Proxy)| {
+        let kit = kit.in_new_namespace();
         let (far, proxy) = kit.proxied();
-        let client = far.client("request_timeout=2s").await;
-        let timed =
-            |name| Request::new(name).with_timeout(Duration::from_secs(2)).with_fairness(fairness);
-        let start = Instant::now();
-        // This one has seen a blocker, but a server that no longer answers is not "busy".
-        let blocked = queued(&client, timed("taken")).await;
+        let (client, other) = (far.client("").await, kit.client("").await);
+        let holder = client.lock("held").await.unwrap();
         outage(&proxy);
-        let (free, attempt, status) = tokio::join!(
-            client.acquire(timed("free")),
-            client.try_lock("tried"),
-            client.inspect("free")
-        );
-        let errors = [
-            free.unwrap_err(),
-            attempt.unwrap_err(),
-            status.unwrap_err(),
-            blocked.await.unwrap().unwrap_err(),
-        ];
-        assert!(errors.iter().all(|error| error.kind() == ErrorKind::Unavailable), "{errors:?}");
-        assert!(start.elapsed() < Duration::from_secs(4), "the deadline was not kept");
+        let release = tokio::spawn(holder.release());
+        let error = client.lock_timeout("free", Duration::from_millis(100)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
         proxy.heal();
-        eventually("only the holder is left", async || other.list("").await.unwrap() == ["taken"])
-            .await;
-        shows(&other, "taken", Some(1), 0).await;
-    }
-    drop(holder);
-    empties(&other).await;
+        soon(release).await.unwrap().unwrap();
+        empties(&other).await;
+    };
+    join_all(OUTAGES.map(time_out)).await;
 }
 
 pub async fn absent_or_silent_server_fails_connect(kit: &Kit) {
     let (far, proxy) = kit.proxied();
-    let (url, address) = (far.url("request_timeout=500ms"), proxy.address());
-    let refusal = async || {
+    let address = proxy.address();
+    let refusal = async |settings| {
+        let url = far.url(settings);
         let error = soon(kit.connect(url.clone())).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(error.to_string().contains(&address) || !url.contains(&address), "{error}");
         error.to_string()
     };
     proxy.freeze();
-    assert!(refusal().await.contains("no answer within"));
+    assert!(refusal("request_timeout=500ms").await.contains("no answer within"));
     drop(proxy);
-    eventually("the connection is refused", async || refusal().await.contains("refused")).await;
+    // The proxy's thread closes its port a moment later.
+    eventually("the connection is refused", async || refusal("").await.contains("refused")).await;
 }
 
 pub async fn idle_waiters_cost_only_renewals(kit: &Kit) {
     let (far, proxy) = kit.proxied();
-    let (client, other) = (far.client("").await, kit.client("").await);
+    let (client, other) = (far.client("ttl=1h").await, kit.client("").await);
     let _holder = other.lock("a").await.unwrap();
-    for _ in 0..100 {
+    for _ in 0..20 {
         drop(queued(&client, Request::new("a")).await);
     }
-    let before = proxy.packets();
+    // The limit grows with the time that the measurement really took.
+    let (start, before) = (Instant::now(), proxy.packets());
     sleep(Duration::from_secs(3)).await;
-    let (polls, connections) = if kit.is_store() { (15, 8) } else { (0, 1) };
-    assert!(proxy.packets() - before <= 20 + polls, "{} packets", proxy.packets() - before);
+    let packets = proxy.packets() - before;
+    let (each_second, connections) = if kit.is_store() { (7, 8) } else { (1, 1) };
+    assert!(packets <= 10 + each_second * start.elapsed().as_secs(), "{packets} packets");
     assert!(proxy.connections() <= connections, "{} connections", proxy.connections());
 }

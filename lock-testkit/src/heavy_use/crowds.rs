@@ -2,7 +2,7 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
@@ -11,11 +11,10 @@ use tokio::{sync::Mutex, task::JoinSet, time::sleep};
 
 use crate::{
     Client, Kit, Proxy,
+    kit::TTL,
     wait::{empties, granted, is_renewed, queued, shows, soon},
 };
 
-const TTL: Duration = Duration::from_secs(3);
-const SHORT: &str = "ttl=3s";
 const READERS: u64 = 5000;
 
 /// Each of these tests can keep two cores busy, so they take turns.
@@ -84,7 +83,7 @@ fn assert_all_held(guards: &[Guard]) {
 
 pub async fn crowded_semaphore_costs_a_bystander_nothing(kit: &Kit) {
     let _turn = TURN.lock().await;
-    let bystander = kit.child(SHORT, &[]);
+    let bystander = kit.child("", &[]);
     bystander.say("lock unrelated");
     bystander.expect("granted");
 
@@ -102,7 +101,7 @@ pub async fn crowded_semaphore_costs_a_bystander_nothing(kit: &Kit) {
         }
     }
     let wait_and_drain = async {
-        sleep(TTL).await;
+        is_renewed(&permits[0]).await;
         assert!(waiters.try_join_next().is_none(), "a third permit was granted");
         for permit in permits {
             permit.release().await.unwrap();
@@ -112,8 +111,8 @@ pub async fn crowded_semaphore_costs_a_bystander_nothing(kit: &Kit) {
         }
     };
     budget.covers(wait_and_drain).await;
-    bystander.say("report");
-    assert_eq!(bystander.expect("held"), "true", "the bystander lost its lock");
+    bystander.say("renew");
+    bystander.expect("renewed");
 }
 
 pub async fn burst_of_readers_costs_little_for_each(kit: &Kit) {
@@ -157,10 +156,10 @@ async fn readers_cost_little(kit: &Kit, arrive: impl AsyncFnOnce(&Client) -> Vec
     empties(&writer).await;
 }
 
-pub async fn ten_thousand_names_are_kept_at_a_round_trip_of_40_ms(kit: &Kit) {
-    let _turn = TURN.lock().await;
+pub async fn ten_thousand_names_are_renewed_in_few_round_trips(kit: &Kit) {
+    let turn = TURN.lock().await;
     let (far, proxies) = kit.behind_proxies();
-    let client = far.client(SHORT).await;
+    let client = far.client("").await;
     for proxy in &proxies {
         proxy.delay(Duration::from_millis(20));
     }
@@ -168,8 +167,12 @@ pub async fn ten_thousand_names_are_kept_at_a_round_trip_of_40_ms(kit: &Kit) {
     let first = client.lock("first").await.unwrap();
     let names = (0..10_000).map(|number| Request::new(number.to_string()));
     let guards = first.while_held(acquire_together(&client, names)).await.unwrap();
+    drop(turn);
+    // Now a TTL has 75 round trips, as one of 3 s has at 40 ms.
+    for proxy in &proxies {
+        proxy.delay(TTL / 150);
+    }
     first.while_held(sleep(TTL * 3 / 2)).await.unwrap();
-    is_renewed(&first, TTL).await;
     assert_all_held(&guards);
 }
 
@@ -259,7 +262,7 @@ async fn release_reaches_few_clients(kit: &Kit, mode: Mode, holders: usize) {
         links.iter().map(|proxies| proxies.iter().map(Proxy::reply_bytes).sum()).collect()
     };
 
-    let mut reached = 0;
+    let (start, mut reached) = (Instant::now(), 0);
     for _ in 0..RELEASES {
         let before = received();
         holders.remove(0).release().await.unwrap();
@@ -270,9 +273,10 @@ async fn release_reaches_few_clients(kit: &Kit, mode: Mode, holders: usize) {
         }
         reached += before.into_iter().zip(received()).filter(|(then, now)| then != now).count();
     }
-    // A renewal, which each client may have meanwhile, also counts as reaching it.
+    // A renewal or a ping, which each client has every few seconds, also counts as reaching it.
+    let renewals = CLIENTS * (1 + start.elapsed().as_secs() as usize / 4);
     assert!(
-        reached <= 20 * RELEASES + CLIENTS,
+        reached <= 20 * RELEASES + renewals,
         "a release reached {} of {CLIENTS} clients",
         reached / RELEASES
     );

@@ -5,9 +5,7 @@ use std::time::Duration;
 use lock_core::{DistributedLockExt, ErrorKind};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::{Kit, Proxy, wait::soon};
-
-const TTL: Duration = Duration::from_secs(6);
+use crate::{Kit, Proxy, kit::TTL, wait::soon};
 
 pub async fn request_that_lands_after_the_ttl_holds_nothing(kit: &Kit) {
     nothing_is_held_after_a_freeze(kit, |frozen, _| frozen + TTL + TTL / 6).await;
@@ -21,7 +19,7 @@ pub async fn request_that_lands_just_after_the_loss_holds_nothing(kit: &Kit) {
 /// `opens_at` is given when the link froze and when the client lost its lock.
 async fn nothing_is_held_after_a_freeze(kit: &Kit, opens_at: fn(Instant, Instant) -> Instant) {
     let (far, proxies) = kit.behind_proxies();
-    let (client, other) = (far.client("ttl=6s").await, kit.client("").await);
+    let (client, other) = (far.client("").await, kit.client("").await);
     // It keeps the connection, ZooKeeper's container and Redis's script in place, so that the
     // first request is the join.
     let reader = client.lock_shared("a").await.unwrap();

@@ -6,17 +6,20 @@ use std::{
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
     thread::{self, Thread},
-    time::Duration,
 };
 
+use futures_util::FutureExt;
 use lock_core::{DistributedLockExt, ErrorKind, Guard, Loss};
 use tokio::{
     runtime::{Builder, Runtime},
     task::block_in_place,
-    time::sleep,
 };
 
-use crate::{Kit, wait::soon};
+use crate::{
+    Kit,
+    kit::SHORT,
+    wait::{eventually, is_renewed, soon},
+};
 
 /// A runtime that is driven only during [`Self::drive`].
 struct Stalled(Option<Runtime>);
@@ -61,32 +64,30 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 pub async fn loss_is_told_on_another_runtime_while_the_clients_stands_still(kit: &Kit) {
     let (stalled, other) = (Stalled::new(), kit.client("").await);
-    let guard = stalled.lock(kit, "ttl=4s");
-    let lost = tokio::spawn(guard.lost());
+    let guard = stalled.lock(kit, SHORT);
+    let (lost, late_look) = (tokio::spawn(guard.lost()), guard.lost());
     let work = tokio::spawn(async move { guard.while_held(pending::<()>()).await });
     let _next = soon(other.lock("a")).await.unwrap();
-    assert!(lost.is_finished() && work.is_finished(), "the next grant came before the loss");
-    assert_eq!(lost.await.unwrap(), Loss::Expired);
-    assert_eq!(work.await.unwrap().unwrap_err().kind(), ErrorKind::Lost);
+    assert!(late_look.now_or_never().is_some(), "the next grant came before the loss");
+    assert_eq!(soon(lost).await.unwrap(), Loss::Expired);
+    assert_eq!(soon(work).await.unwrap().unwrap_err().kind(), ErrorKind::Lost);
 }
 
 pub async fn loss_is_told_without_a_runtime_while_the_clients_stands_still(kit: &Kit) {
-    let (stalled, other) = (Stalled::new(), kit.client("").await);
-    let guard = stalled.lock(kit, "ttl=4s");
+    let stalled = Stalled::new();
+    let guard = stalled.lock(kit, SHORT);
     let lost = guard.lost();
     let lost = thread::spawn(move || block_on(lost));
     let work = thread::spawn(move || block_on(guard.while_held(pending::<()>())));
-    let _next = soon(other.lock("a")).await.unwrap();
-    assert!(lost.is_finished() && work.is_finished(), "the next grant came before the loss");
+    eventually("both are told", async || lost.is_finished() && work.is_finished()).await;
     assert_eq!(lost.join().unwrap(), Loss::Expired);
     assert_eq!(work.join().unwrap().unwrap_err().kind(), ErrorKind::Lost);
 }
 
 pub async fn client_on_its_own_thread_keeps_its_lock_while_the_runtime_stands_still(kit: &Kit) {
     let (stalled, other) = (Stalled::new(), kit.client("").await);
-    let guard = stalled.lock(kit, "ttl=3s&thread=own");
-    sleep(Duration::from_secs(4)).await;
-    assert!(guard.is_held());
+    let guard = stalled.lock(kit, "thread=own");
+    is_renewed(&guard).await;
     assert!(other.try_lock("a").await.unwrap().is_none());
     stalled.drive(guard.release()).unwrap();
     assert!(other.try_lock("a").await.unwrap().is_some());

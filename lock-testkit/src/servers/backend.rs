@@ -2,14 +2,15 @@
 
 use std::process::Command;
 
+use nix::sys::signal::Signal;
+
 use super::{Member, Servers, etcd, kubernetes, mysql, postgres, redis, sqlite, zookeeper};
-use crate::Process;
 
 /// A kind of server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// Debian's `zookeeper`, or the class path in `LOCK_TEST_ZK_CLASSPATH`.
+    /// Debian's `libzookeeper-java`, or the class path in `LOCK_TEST_ZK_CLASSPATH`.
     ZooKeeper,
     /// `redis-server`, or the program in `LOCK_TEST_REDIS_SERVER`.
     Redis,
@@ -83,9 +84,9 @@ pub(super) trait Recipe {
     fn cli(&self, _member: &Member) -> Command {
         panic!("the testkit has no command-line client for this server")
     }
-    /// Ends the process as a crash would.
-    fn kill(&self, process: Process) {
-        drop(process);
+    /// What ends the process as a crash would.
+    fn kill_signal(&self) -> Signal {
+        Signal::SIGKILL
     }
     /// Joins the members up, once all have started.
     fn form(&self, _servers: &Servers) {}

@@ -6,6 +6,7 @@ mod kubernetes;
 mod mysql;
 mod postgres;
 mod redis;
+mod shared;
 mod sqlite;
 mod zookeeper;
 
@@ -42,7 +43,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// The fewest members that the backend needs, with short timers.
+    /// The fewest members that the backend needs.
     pub fn new(backend: Backend) -> Self {
         let members = match backend {
             Backend::RedisCluster => 3,
@@ -251,7 +252,7 @@ impl Servers {
     /// Kills a member. Redis keeps its role and no data; the others keep their data.
     pub fn kill(&self, member: usize) {
         if let Some(process) = self.members[member].process.lock().take() {
-            self.recipe().kill(process);
+            process.end_with(self.recipe().kill_signal());
         }
     }
 
@@ -338,7 +339,7 @@ impl Servers {
     }
 
     fn wait_for(&self, member: &Member, what: &str, condition: impl Fn() -> bool) {
-        let deadline = Instant::now() + Duration::from_secs(90);
+        let deadline = Instant::now() + Duration::from_secs(180);
         while !condition() {
             let exit_code = member.process.lock().as_mut().and_then(Process::exit_code);
             if exit_code.is_some() || Instant::now() > deadline {

@@ -10,8 +10,6 @@ use std::{
     },
     path::{Path, PathBuf},
     process::Command,
-    thread,
-    time::Duration,
 };
 
 use nix::{
@@ -20,7 +18,7 @@ use nix::{
 };
 
 use super::{Backend, Member, Recipe, Servers};
-use crate::{Process, output_of};
+use crate::output_of;
 
 pub(super) struct Postgres;
 
@@ -134,17 +132,8 @@ impl Recipe for Postgres {
 
     /// After SIGQUIT the next start recovers from the log, as after a crash. SIGKILL would leave the
     /// processes of its connections, and its shared memory, behind.
-    fn kill(&self, mut process: Process) {
-        if process.exit_code().is_none() {
-            process.signal(Signal::SIGQUIT);
-            process.signal_with_children(Signal::SIGCONT);
-        }
-        for _ in 0..2000 {
-            if process.exit_code().is_some() {
-                return;
-            }
-            thread::sleep(Duration::from_millis(5));
-        }
+    fn kill_signal(&self) -> Signal {
+        Signal::SIGQUIT
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {

@@ -56,10 +56,6 @@ impl Recipe for Redis {
         let mut config = vec![format!("bind 127.0.0.1\nport {}", member.client)];
         if sentinel {
             config.push(format!("sentinel monitor main 127.0.0.1 {master} 2"));
-            config.push(
-                "sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 5000"
-                    .to_owned(),
-            );
         } else {
             config.push("save \"\"\nrepl-diskless-sync-delay 0\nrdb-del-sync-files yes".to_owned());
         }
@@ -67,10 +63,6 @@ impl Recipe for Redis {
             Backend::RedisSentinel if index > 0 && !sentinel => {
                 config.push(format!("replicaof 127.0.0.1 {master}"));
             }
-            Backend::RedisCluster if setup.replicas > 0 => config.push(
-                "cluster-enabled yes\ncluster-node-timeout 1500\ncluster-replica-validity-factor 0"
-                    .to_owned(),
-            ),
             Backend::RedisCluster => config.push("cluster-enabled yes".to_owned()),
             _ => {}
         }

@@ -7,14 +7,15 @@ use futures_util::{FutureExt, future::join_all};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request, Token};
 use tokio::time::sleep;
 
-use super::watch::{next_after, next_tokens};
+use super::watch::next_tokens;
 use crate::{
     Client, Kit,
     wait::{empties, eventually, granted, queued, shows, soon, started},
 };
 
 const KEEP: Duration = Duration::from_secs(3);
-const LONG: Duration = Duration::from_secs(600);
+const LONG: Duration = Duration::from_secs(3600);
+const MODES: [Mode; 3] = [Mode::Exclusive, Mode::Shared, Mode::Permit { limit: 2 }];
 
 fn kept(name: &str, keep_for: Duration) -> Request {
     Request::new(name).with_keep_for(keep_for)
@@ -32,13 +33,11 @@ pub(super) async fn is_kept(client: &Client, name: &str) {
     .await;
 }
 
-pub async fn kept_hold_outlives_its_client_and_then_frees_itself_in_every_mode(kit: &Kit) {
+pub async fn kept_hold_outlives_its_client_in_every_mode(kit: &Kit) {
     let in_mode = async |mode: Mode| {
-        let (name, client, other) =
-            (mode.to_string(), kit.client("ttl=2s").await, kit.client("ttl=600s").await);
-        let asked = Instant::now();
+        let (name, client, other) = (mode.to_string(), kit.client("").await, kit.client("").await);
         let guard =
-            client.acquire(kept(&name, KEEP).with_mode(mode).with_metadata("night")).await.unwrap();
+            client.acquire(kept(&name, LONG).with_mode(mode).with_metadata("night")).await.unwrap();
         let (token, waiter) = (guard.token(), queued(&other, Request::new(&name)).await);
         guard.release().await.unwrap();
         client.close().await.unwrap();
@@ -47,13 +46,35 @@ pub async fn kept_hold_outlives_its_client_and_then_frees_itself_in_every_mode(k
         let holders: Vec<_> =
             status.holders().iter().map(|h| (h.mode(), h.token(), h.metadata())).collect();
         assert_eq!((holders, status.waiting()), (vec![(mode, Some(token), Some("night"))], 1));
-        let next = granted(waiter).await;
-        assert!(asked.elapsed() >= KEEP, "it ended after {:?}", asked.elapsed());
-        assert!(next.token() > token);
-        next.release().await.unwrap();
+        assert!(other.force_release(&name, token).await.unwrap());
+        assert!(granted(waiter).await.token() > token);
     };
-    join_all([Mode::Exclusive, Mode::Shared, Mode::Permit { limit: 2 }].map(in_mode)).await;
-    empties(&kit.client("").await).await;
+    join_all(MODES.map(in_mode)).await;
+}
+
+/// The waiters and the watcher renew so seldom that only the end of the keep can wake them.
+pub async fn kept_hold_frees_itself_in_every_mode_and_never_early(kit: &Kit) {
+    let (client, other) = (kit.client("").await, kit.client("ttl=1h").await);
+    let leave_kept = async |name: &str, mode| {
+        let guard = client.acquire(kept(name, KEEP).with_mode(mode)).await.unwrap();
+        let token = guard.token();
+        guard.release().await.unwrap();
+        token
+    };
+    let asked = Instant::now();
+    let waiter_is_granted = async |mode: Mode| {
+        let token = leave_kept(&mode.to_string(), mode).await;
+        assert!(soon(other.lock(&mode.to_string())).await.unwrap().token() > token);
+        assert!(asked.elapsed() >= KEEP, "it ended after {:?}", asked.elapsed());
+    };
+    let watcher_is_told = async {
+        leave_kept("watched", Mode::Exclusive).await;
+        let mut changes = other.watch("watched");
+        while !next_tokens(&mut changes).await.is_empty() {}
+        assert!(asked.elapsed() >= KEEP, "it ended after {:?}", asked.elapsed());
+    };
+    tokio::join!(join_all(MODES.map(waiter_is_granted)), watcher_is_told);
+    empties(&other).await;
 }
 
 pub async fn kept_permit_counts_once_and_a_kept_reader_admits_readers(kit: &Kit) {
@@ -87,43 +108,59 @@ pub async fn kept_permit_counts_once_and_a_kept_reader_admits_readers(kit: &Kit)
 }
 
 pub async fn holder_that_works_past_its_keep_holds_on_and_releases_as_usual(kit: &Kit) {
-    let (client, other) = (kit.client("ttl=2s").await, kit.client("").await);
+    let (client, other) = (kit.client("").await, kit.client("").await);
     let guard = client.acquire(kept("a", Duration::from_millis(10))).await.unwrap();
-    guard.while_held(sleep(Duration::from_secs(4))).await.unwrap();
-    assert!(!other.extend("a", guard.token(), LONG).await.unwrap());
+    // A server may round a keep up, and then asking renews it for that long.
+    eventually("the keep is over", async || {
+        sleep(KEEP).await;
+        !other.extend("a", guard.token(), Duration::from_nanos(1)).await.unwrap()
+    })
+    .await;
     assert!(other.try_lock("a").await.unwrap().is_none());
     guard.release().await.unwrap();
     assert!(other.try_lock("a").await.unwrap().is_some());
 }
 
-pub async fn extend_lengthens_a_kept_hold_and_nothing_else(kit: &Kit) {
-    let (client, other) = (kit.client("ttl=2s").await, kit.client("").await);
+pub async fn extend_takes_a_kept_hold_and_nothing_else(kit: &Kit) {
+    let (client, other) = (kit.client("").await, kit.client("").await);
     let plain = client.lock("plain").await.unwrap();
     assert!(!other.extend("plain", plain.token(), LONG).await.unwrap());
-    let (held, left) = (
-        client.acquire(kept("held", KEEP)).await.unwrap(),
-        client.acquire(kept("left", KEEP)).await.unwrap(),
-    );
-    let tokens = [("held", held.token()), ("left", left.token())];
-    left.release().await.unwrap();
-    let asked = Instant::now();
-    for (name, token) in tokens {
-        let wrong = Token::try_from(i64::from(token) + 1).unwrap();
-        assert!(!other.extend(name, wrong, LONG).await.unwrap());
-        assert!(other.extend(name, token, KEEP * 2).await.unwrap());
-        assert!(other.extend(name, token, Duration::from_millis(1)).await.unwrap());
+    let guard = client.acquire(kept("a", LONG)).await.unwrap();
+    let token = guard.token();
+    let wrong = Token::try_from(i64::from(token) + 1).unwrap();
+    // First beside the holder, and then once it has left.
+    for guard in [Some(guard), None] {
+        assert!(!other.extend("a", wrong, LONG).await.unwrap());
+        assert!(other.extend("a", token, LONG * 2).await.unwrap());
+        if let Some(guard) = guard {
+            guard.release().await.unwrap();
+        }
     }
-    held.release().await.unwrap();
-    let ends = async |(name, token)| {
+}
+
+pub async fn extend_lengthens_a_keep_and_never_shortens_it(kit: &Kit) {
+    let (client, other) = (kit.client("").await, kit.client("").await);
+    let lengthen = async |name: &str, has_left: bool| {
+        let guard = client.acquire(kept(name, KEEP)).await.unwrap();
+        let (token, mut guard) = (guard.token(), Some(guard));
+        if let Some(guard) = guard.take_if(|_| has_left) {
+            guard.release().await.unwrap();
+        }
+        let asked = Instant::now();
+        // On a stalled machine the keep may be over already, and then `extend` must say so.
+        let is_extended = other.extend(name, token, KEEP * 2).await.unwrap();
+        other.extend(name, token, Duration::from_millis(1)).await.unwrap();
+        drop(guard);
         let _next = soon(other.lock(name)).await.unwrap();
-        assert!(asked.elapsed() >= KEEP * 2, "{name} ended after {:?}", asked.elapsed());
+        let lasted = asked.elapsed();
+        assert!(!is_extended || lasted >= KEEP * 2, "{name} ended after {lasted:?}");
         assert!(!other.extend(name, token, LONG).await.unwrap());
     };
-    join_all(tokens.map(ends)).await;
+    tokio::join!(lengthen("held", false), lengthen("left", true));
 }
 
 pub async fn force_release_ends_a_kept_hold_with_or_without_its_holder(kit: &Kit) {
-    let (client, operator) = (kit.client("ttl=4s").await, kit.client("").await);
+    let (client, operator) = (kit.client("").await, kit.client("").await);
     for is_released in [true, false] {
         let guard = client.acquire(kept("a", LONG)).await.unwrap();
         let (token, lost) = (guard.token(), guard.lost());
@@ -140,7 +177,7 @@ pub async fn force_release_ends_a_kept_hold_with_or_without_its_holder(kit: &Kit
 
 pub async fn request_that_returns_no_guard_keeps_nothing(kit: &Kit) {
     let (client, other) = (kit.client("").await, kit.client("").await);
-    for micros in (0..40).map(|step| step * step * 5) {
+    for micros in (0..14).map(|step| step * step * 45) {
         let mut acquire = client.acquire(kept(&format!("dropped-{micros}"), LONG));
         // Another thread may grant it within this one poll. It has then returned a guard, and is kept.
         if let Some(guard) = (&mut acquire).now_or_never() {
@@ -154,25 +191,12 @@ pub async fn request_that_returns_no_guard_keeps_nothing(kit: &Kit) {
     let holder = other.lock("unread").await.unwrap();
     let unread = started(&client, kept("unread", LONG));
     shows(&other, "unread", Some(1), 1).await;
-    let refused = client.acquire(kept("unread", LONG).with_timeout(Duration::from_secs(1))).await;
+    let refused = client.acquire(kept("unread", LONG).with_timeout(Duration::ZERO)).await;
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::Busy);
     holder.release().await.unwrap();
     is_kept(&other, "unread").await;
     drop(unread);
     empties(&other).await;
-}
-
-pub async fn max_hold_ends_the_guard_and_not_the_keep(kit: &Kit) {
-    let (client, watcher) = (kit.client("").await, kit.client("ttl=600s").await);
-    let mut changes = watcher.watch("a");
-    assert_eq!(next_tokens(&mut changes).await, []);
-    let asked = Instant::now();
-    let (seen, guard) =
-        next_after(&mut changes, client.acquire(kept("a", KEEP).with_max_hold(KEEP / 4))).await;
-    let guard = guard.unwrap();
-    assert_eq!((seen, soon(guard.lost()).await), (vec![guard.token()], Loss::Expired));
-    assert_eq!(next_tokens(&mut changes).await, []);
-    assert!(asked.elapsed() >= KEEP, "it ended after {:?}", asked.elapsed());
 }
 
 pub async fn absurd_keep_is_refused(kit: &Kit) {

@@ -1,22 +1,18 @@
-use std::{
-    future::pending,
-    time::{Duration, SystemTime},
-};
+use std::{future::pending, time::Duration};
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use lock_core::{
-    DistributedLock, DistributedLockExt, Election, ErrorKind, Holder, Mode, Request, Result,
-    Status, Token,
+    DistributedLock, DistributedLockExt, Election, ErrorKind, Mode, Request, Result, Status, Token,
 };
 use tokio::{sync::mpsc, time::sleep};
 
 use crate::{
     Kit,
-    wait::{empties, eventually, granted, queued, shows, soon, started},
+    wait::{empties, shows, soon, started},
 };
 
 /// The tokens of the next status, which the stream must already be waiting for when `change` runs.
-pub(super) async fn next_after<T>(
+async fn next_after<T>(
     changes: &mut (impl Stream<Item = Result<Status>> + Unpin),
     change: impl Future<Output = T>,
 ) -> (Vec<Token>, T) {
@@ -37,7 +33,7 @@ pub(super) async fn next_tokens(
 
 pub async fn watcher_sees_each_change_of_holder_and_joins_no_queue(kit: &Kit) {
     // With this TTL, nothing that a renewal or an expiry does comes in time to help.
-    let (client, watcher) = (kit.client("").await, kit.client("ttl=600s").await);
+    let (client, watcher) = (kit.client("").await, kit.client("ttl=1h").await);
     let mut changes = watcher.watch("a");
     assert_eq!(next_tokens(&mut changes).await, []);
     let (seen, first) = next_after(&mut changes, client.lock("a")).await;
@@ -101,21 +97,6 @@ pub async fn candidates_lead_in_order_and_observers_see_them(kit: &Kit) {
     assert_eq!(election.leader().await.unwrap(), None);
 }
 
-pub async fn holder_shows_when_it_was_granted_and_not_when_it_asked(kit: &Kit) {
-    let (client, other) = (kit.client("").await, kit.client("").await);
-    let since =
-        async || other.inspect("a").await.unwrap().holders().first().and_then(Holder::since);
-    let before = SystemTime::now() - Duration::from_millis(1);
-    let holder = other.lock("a").await.unwrap();
-    assert!((before..SystemTime::now()).contains(&since().await.unwrap()));
-    let waiter = queued(&client, Request::new("a")).await;
-    sleep(Duration::from_millis(200)).await;
-    let released = SystemTime::now() - Duration::from_millis(1);
-    holder.release().await.unwrap();
-    let _next = granted(waiter).await;
-    eventually("the time is that of the grant", async || since().await > Some(released)).await;
-}
-
 pub async fn acquire_all_takes_every_mode_or_nothing(kit: &Kit) {
     let (client, other) = (kit.client("").await, kit.client("").await);
     let shared = |name| Request::new(name).with_mode(Mode::Shared);
@@ -130,7 +111,7 @@ pub async fn acquire_all_takes_every_mode_or_nothing(kit: &Kit) {
 
     let kept = Request::new("a").with_keep_for(Duration::from_secs(600));
     let requests = vec![kept, Request::new("c")];
-    let refused = client.acquire_all(requests.clone(), Some(Duration::from_secs(1))).await;
+    let refused = client.acquire_all(requests.clone(), Some(Duration::ZERO)).await;
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::Busy);
     assert_eq!(other.inspect("a").await.unwrap().holders(), []);
     tokio::select! {

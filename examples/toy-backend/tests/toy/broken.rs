@@ -64,7 +64,12 @@ fn run(defect: Defect, test: impl AsyncFnOnce(&Kit)) {
         let driver = BrokenDriver { sound: backend.driver(&url)?, defect };
         Engine::connect(driver, url.to_string(), url.settings().clone()).await.map(BrokenLock)
     };
-    Kit::new(Site::on(ToyServer::start()), connect).with_deadline(Duration::from_secs(5)).run(test);
+    let kit = Kit::new(Site::on(ToyServer::start()), connect);
+    match defect {
+        // It is caught by a wait that never ends.
+        Defect::MissesWakeUps => kit.with_deadline(Duration::from_secs(5)).run(test),
+        _ => kit.run(test),
+    }
 }
 
 #[derive(Debug)]

@@ -12,7 +12,7 @@ use lock_any::{
     Config, DistributedLock, DistributedLockExt, ErrorKind, Holder, LockAdmin, Options, Request,
     blocking,
 };
-use lock_testkit::{Server, queued, soon};
+use lock_testkit::{Server, queued, soon, support::with_defaults};
 use tokio::time::sleep;
 use toy_backend::ToyBackend;
 
@@ -27,7 +27,7 @@ fn register() {
 fn start(settings: &str) -> (ToyServer, String) {
     register();
     let server = ToyServer::start();
-    let url = format!("{}&{settings}", server.url());
+    let url = with_defaults(&format!("{}&{settings}", server.url()));
     (server, url)
 }
 
@@ -113,10 +113,10 @@ fn toyctl_status_shows_the_holder() {
 
 #[tokio::test]
 async fn common_settings_apply() {
-    let (_server, url) = start("ttl=3s&namespace=ours&max_waiters=1&thread=own");
+    let (_server, url) = start("ttl=45s&namespace=ours&max_waiters=1&thread=own");
     let config: Config = url.parse().unwrap();
     let (ours, rival) = (config.connect().await.unwrap(), config.connect().await.unwrap());
-    assert_eq!(ours.ttl(), Duration::from_secs(3));
+    assert_eq!(ours.ttl(), Duration::from_secs(45));
     let _guard = rival.lock("a").await.unwrap();
 
     let elsewhere = config.with_options(Options::new().with_namespace("theirs")).unwrap();

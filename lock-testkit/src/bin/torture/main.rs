@@ -70,9 +70,14 @@ impl Target {
         match self {
             Self::Zk => Setup::new(Backend::ZooKeeper).members(3),
             Self::Redis => Setup::new(Backend::Redis),
-            Self::Sentinel => Setup::new(Backend::RedisSentinel).replicas(redis::SENTINEL_REPLICAS),
+            Self::Sentinel => Setup::new(Backend::RedisSentinel)
+                .replicas(redis::SENTINEL_REPLICAS)
+                .config("sentinel down-after-milliseconds main 1000")
+                .config("sentinel failover-timeout main 5000"),
             Self::Cluster => Setup::new(Backend::RedisCluster)
                 .replicas(1)
+                .config("cluster-node-timeout 1500")
+                .config("cluster-replica-validity-factor 0")
                 .config("cluster-require-full-coverage no"),
             // With quick elections, leases live through a frozen leader, and are there for it to
             // revoke when it goes on.

@@ -1,0 +1,27 @@
+use std::time::Duration;
+
+use lock_any::DistributedLockExt;
+use lock_testkit::{Backend, Setup, soon};
+use zookeeper_client::Client;
+
+use crate::common::kit;
+
+crate::quorum!(ZooKeeper);
+
+#[test]
+fn holder_on_a_follower_that_is_cut_off_loses_first() {
+    // The follower goes on answering for ten minutes.
+    let setup = Setup::new(Backend::ZooKeeper).members(3).proxied_follower();
+    kit(setup.config("syncLimit=3000")).run(async |kit| {
+        let addresses = kit.servers().addresses();
+        let cut_off = kit.connect(format!("zk://{}?ttl=2s", addresses[0])).await.unwrap();
+        let other = kit.connect(format!("zk://{}", addresses[2])).await.unwrap();
+        let bystander = Client::connector().with_session_timeout(Duration::from_secs(60));
+        let bystander = bystander.connect(&addresses[0]).await.unwrap();
+        let holder = cut_off.lock("a").await.unwrap();
+        kit.servers().peer_proxies().iter().for_each(|proxy| proxy.freeze());
+        let next = soon(other.lock("a")).await.unwrap();
+        assert!(!holder.is_held() && next.token() > holder.token());
+        bystander.list_children("/").await.expect("the follower should still answer");
+    });
+}

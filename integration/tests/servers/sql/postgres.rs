@@ -1,0 +1,259 @@
+use std::{fs, time::Duration};
+
+use lock_any::{DistributedLock, DistributedLockExt, ErrorKind, Request};
+use lock_testkit::{Backend, Servers, Setup, eventually, granted, is_renewed, queued, soon};
+
+use super::both_servers::{self, refusal, sql};
+use crate::common::{connect, kit};
+
+fn setup() -> Setup {
+    Setup::new(Backend::Postgres)
+}
+
+/// What a server has logged so far.
+fn log_of(kit: &lock_testkit::Kit, server: usize) -> String {
+    fs::read_to_string(kit.servers().home(server).join("log")).unwrap()
+}
+
+/// Makes a trigger that runs `body` before each `event`.
+fn trigger(event: &str, body: &str) -> String {
+    format!(
+        "CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {body} RETURN NEW; END $$;
+         CREATE TRIGGER meddle BEFORE {event} ON lock_any FOR EACH ROW EXECUTE FUNCTION meddle()"
+    )
+}
+
+#[test]
+fn table_is_made_on_first_use_and_empties_again() {
+    kit(setup()).run(async |kit| {
+        super::twenty_clients_make_the_table_at_once(kit).await;
+        sql(kit, "DROP TABLE lock_any");
+        super::names_used_once_and_dead_clients_leave_nothing(kit, 500, |text| sql(kit, text))
+            .await;
+    });
+}
+
+#[test]
+fn user_needs_only_row_rights_and_survives_an_administrator() {
+    kit(setup()).run(async |kit| {
+        sql(kit, "CREATE USER app PASSWORD 'secret'; REVOKE CREATE ON SCHEMA public FROM PUBLIC");
+        both_servers::error_leads_to_the_statements_and_row_rights_are_enough(kit, "app").await;
+        let kill = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'";
+        let change = "ALTER USER app PASSWORD 'new'";
+        both_servers::lock_outlives_a_new_password_and_killed_connections(kit, change, || {
+            drop(sql(kit, kill))
+        })
+        .await;
+    });
+}
+
+#[test]
+fn odd_defaults_change_nothing() {
+    let odd = "timezone = 'Pacific/Kiritimati'\ndefault_transaction_isolation = serializable\n\
+               standard_conforming_strings = off\nsynchronous_commit = off\nwal_writer_delay = 10s";
+    kit(setup().config(odd)).run(async |kit| {
+        both_servers::similar_names_stay_apart_and_tokens_rise(kit).await;
+        both_servers::lock_outlives_a_crash_of_the_server(kit).await;
+    });
+}
+
+#[test]
+fn insert_that_commits_out_of_order_still_gets_the_higher_token() {
+    kit(setup()).run(async |kit| {
+        let wait = "WHILE NOT EXISTS (SELECT FROM go_on) LOOP PERFORM pg_sleep(0.05); END LOOP;";
+        let stall = trigger("INSERT", &format!("IF NEW.value LIKE '%slow%' THEN {wait} END IF;"));
+        let (stall, go_on) =
+            (format!("CREATE TABLE go_on (); {stall}"), "INSERT INTO go_on SELECT");
+        let is_stalled = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+        both_servers::insert_that_stalls_gets_a_token_above_those_that_overtook_it(
+            kit, &stall, is_stalled, go_on,
+        )
+        .await;
+    });
+}
+
+#[test]
+fn deadlock_and_serialization_errors_are_retried() {
+    kit(setup()).run(async |kit| {
+        let fail = "CASE nextval('tries') % 4 WHEN 0 THEN RAISE deadlock_detected;
+                    WHEN 2 THEN RAISE serialization_failure; ELSE END CASE;";
+        both_servers::deadlocks_are_retried(
+            kit,
+            &format!("CREATE SEQUENCE tries; {}", trigger("UPDATE", fail)),
+        )
+        .await;
+    });
+}
+
+#[test]
+fn replica_is_refused_or_skipped() {
+    kit(setup()).run(async |kit| {
+        let standby = Servers::start(Backend::Postgres);
+        standby.kill(0);
+        fs::write(standby.home(0).join("data/standby.signal"), "").unwrap();
+        standby.launch(0);
+        standby.wait_until_serving();
+        refusal(kit, standby.url(), ErrorKind::Unavailable, "read-only replica").await;
+        let both = kit.url("").replace('@', &format!("@{},", standby.addresses()[0]));
+        for _ in 0..8 {
+            kit.connect(both.clone())
+                .await
+                .unwrap()
+                .lock("a")
+                .await
+                .unwrap()
+                .release()
+                .await
+                .unwrap();
+        }
+    });
+}
+
+#[test]
+fn urls_of_psql_reach_the_same_lock() {
+    kit(setup().config("fsync = off")).run(async |kit| {
+        let (address, home) = (&kit.servers().addresses()[0], kit.servers().home(0).display().to_string());
+        let port = address.split_once(':').unwrap().1;
+        let client = connect(&kit.servers().url()).await.unwrap();
+        assert!(client.warnings()[0].contains("fsync is off"));
+        let _holder = client.lock("a").await.unwrap();
+        for url in [
+            format!("postgresql:///postgres?host={home}&port={port}&user=admin"),
+            format!("postgresql://admin@{}:{port}/postgres", home.replace('/', "%2F")),
+            format!("postgresql://?host=127.0.0.1&port={port}&user=admin&dbname=postgres"),
+            format!("postgres://admin@db.invalid:{port}/postgres?hostaddr=127.0.0.1&connect_timeout=10"),
+            format!("postgres://admin:@{address}/postgres?options=-c%20search_path%3Dpublic&application_name=a"),
+            format!("postgres://admin@{address}/postgres?sslmode=disable&target_session_attrs=read-write"),
+            format!("postgres://admin@{address}/postgres?table=public.lock_any"),
+        ] {
+            assert!(kit.connect(url.clone()).await.unwrap().try_lock("a").await.unwrap().is_none(), "{url}");
+        }
+        let other_table = kit.connect(format!("{}?table=order", kit.servers().url())).await.unwrap();
+        assert!(other_table.try_lock("a").await.unwrap().is_some());
+        for (end, cause) in [("/nothing", "does not exist"), ("?table=a;b", "is no table"), ("?sslmode=on", "no sslmode")] {
+            refusal(kit, format!("postgres://admin:secret@{address}{end}"), ErrorKind::InvalidInput, cause).await;
+        }
+    });
+}
+
+#[test]
+fn migration_that_rewrites_the_table_hides_no_holder_and_fails_no_request() {
+    kit(setup()).run(async |kit| {
+        let client = connect(&kit.servers().url()).await.unwrap();
+        let holder = client.lock("a").await.unwrap();
+        assert_eq!(client.inspect("a").await.unwrap().holders().len(), 1);
+        let watching = tokio::spawn({
+            let client = client.clone();
+            async move { while !client.inspect("a").await.unwrap().holders().is_empty() {} }
+        });
+        sql(
+            kit,
+            "BEGIN; ALTER TABLE lock_any ALTER version TYPE numeric; SELECT pg_sleep(0.5); COMMIT",
+        );
+        sql(kit, "ALTER TABLE lock_any ALTER version TYPE bigint, ADD extra serial");
+        client.lock("b").await.unwrap().release().await.unwrap();
+        assert!(!watching.is_finished() && holder.is_held());
+        holder.release().await.unwrap();
+        soon(watching).await.unwrap();
+    });
+}
+
+#[test]
+fn statements_are_prepared_unless_a_pooler_is_on_the_way() {
+    for (backend, server, is_direct) in
+        [(Backend::Postgres, 0, true), (Backend::PgBouncer, 1, false)]
+    {
+        kit(Setup::new(backend).config("log_statement = all")).run(async |kit| {
+            let client = connect(&kit.servers().url()).await.unwrap();
+            for _ in 0..3 {
+                client.lock("a").await.unwrap().release().await.unwrap();
+            }
+            let log = log_of(kit, server);
+            assert!(log.contains("DELETE FROM"));
+            assert_eq!([log.contains("PREPARE "), log.contains("EXECUTE ")], [is_direct; 2]);
+        });
+    }
+}
+
+fn shows_listen_for_a_key(log: &str) -> bool {
+    log.lines().any(|line| line.contains("LISTEN lock_any_") && !line.contains("probe"))
+}
+
+/// A pooler would leave the `LISTEN` on a connection that others use.
+#[test]
+fn waiter_listens_unless_it_is_behind_a_pooler() {
+    for (backend, server) in [(Backend::Postgres, 0), (Backend::PgBouncer, 1)] {
+        kit(Setup::new(backend).config("log_statement = all")).run(async |kit| {
+            let log = || log_of(kit, server);
+            let (one, other) = (kit.client("").await, kit.client("").await);
+            let holder = one.lock("a").await.unwrap();
+            let waiter = queued(&other, Request::new("a")).await;
+            eventually("the probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
+            if backend == Backend::Postgres {
+                eventually("the waiter listens", async || shows_listen_for_a_key(&log())).await;
+            } else {
+                is_renewed(&holder).await;
+                assert!(!shows_listen_for_a_key(&log()));
+            }
+            holder.release().await.unwrap();
+            granted(waiter).await.release().await.unwrap();
+            let states = "SELECT count(*) FROM pg_stat_activity WHERE state LIKE 'idle in%'";
+            assert_eq!(kit.servers().cli(server, &[states]), "0");
+        });
+    }
+}
+
+#[test]
+fn waiter_listens_through_a_proxy_that_does_not_pool() {
+    kit(setup().config("log_statement = all")).run(async |kit| {
+        let (far, _proxy) = kit.proxied();
+        let _holder = kit.client("").await.lock("a").await.unwrap();
+        let _waiter = queued(&far.client("ttl=2s").await, Request::new("a")).await;
+        eventually("the waiter listens", async || shows_listen_for_a_key(&log_of(kit, 0))).await;
+    });
+}
+
+/// A pooler does pass on a notification to whoever is using the listening connection just then.
+#[test]
+fn busy_waiters_behind_a_pooler_do_not_listen() {
+    kit(Setup::new(Backend::PgBouncer).config("log_statement = all")).run(async |kit| {
+        let (one, mut waits) = (kit.client("").await, Vec::new());
+        for number in 0..16 {
+            let (other, name) = (kit.client("ttl=2s").await, format!("name-{number}"));
+            let holder = one.lock(&name).await.unwrap();
+            waits.push((holder, queued(&other, Request::new(&name)).await));
+            tokio::spawn(async move {
+                for _ in 0..1000 {
+                    let _ = other.inspect("another").await;
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            });
+        }
+        let log = || log_of(kit, 1);
+        eventually("a probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
+        // Each of the others renews in this time.
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        assert!(!shows_listen_for_a_key(&log()));
+    });
+}
+
+#[test]
+fn each_sslmode_checks_what_it_says() {
+    let ours = std::sync::Arc::new(lock_testkit::support::Certificates::generate());
+    kit(setup().tls(ours.clone(), false)).run(async |kit| {
+        let modes = ["disable", "prefer", "require", "verify-ca", "verify-full"];
+        both_servers::each_ssl_mode_checks_what_it_says(
+            kit,
+            &ours,
+            ("sslmode", modes),
+            "sslrootcert",
+        )
+        .await;
+    });
+    kit(setup().tls(ours.clone(), true)).run(async |kit| {
+        refusal(kit, kit.url(""), ErrorKind::PermissionDenied, "client certificate").await;
+        let [cert, key] =
+            ["client.crt", "client.key"].map(|file| ours.file(file).display().to_string());
+        kit.client(&format!("sslcert={cert}&sslkey={key}")).await;
+    });
+}
