@@ -4,10 +4,8 @@ use std::sync::{PoisonError, RwLock};
 
 use lock_core::{
     Error, ErrorKind, Options, Result,
-    driver::{self, Backend, LockUrl, MemoryBackend, UrlShape},
+    driver::{self, Backend, LockUrl, MemoryBackend},
 };
-
-use crate::stand_ins::{STAND_INS, StandIn};
 
 const BUILT_IN: &[&dyn Backend] = &[
     &MemoryBackend,
@@ -25,6 +23,18 @@ const BUILT_IN: &[&dyn Backend] = &[
     &lock_sql::SqliteBackend,
     #[cfg(feature = "k8s")]
     &lock_k8s::K8sBackend,
+];
+
+/// Each feature, and the schemes that it adds.
+const FEATURES: &[(&str, &[&str])] = &[
+    ("zk", &["zk", "zookeeper"]),
+    ("redis", &["redis", "rediss", "valkey", "valkeys"]),
+    ("redis", &["redis+sentinel", "redis+cluster", "redis+unix", "valkey+unix"]),
+    ("etcd", &["etcd"]),
+    ("postgres", &["postgres", "postgresql"]),
+    ("mysql", &["mysql", "mariadb"]),
+    ("sqlite", &["sqlite"]),
+    ("k8s-standalone", &["k8s", "kubernetes"]),
 ];
 
 static REGISTERED: RwLock<Vec<&'static dyn Backend>> = RwLock::new(Vec::new());
@@ -48,7 +58,7 @@ pub fn register(backend: impl Backend) -> Result<()> {
                 "{scheme:?} is no scheme; use ASCII letters, digits and `+-.`"
             ));
         }
-        if all(&registered).iter().any(|other| has_scheme(*other, scheme)) {
+        if feature_of(scheme).is_some() || backend_of(&all(&registered), scheme).is_some() {
             return invalid(format!("the scheme {scheme}:// is taken by another backend"));
         }
     }
@@ -58,43 +68,55 @@ pub fn register(backend: impl Backend) -> Result<()> {
 
 pub(crate) fn parse(url: &str, options: Options) -> Result<(&'static dyn Backend, LockUrl)> {
     let backends = all(&REGISTERED.read().unwrap_or_else(PoisonError::into_inner));
-    driver::parse_url(&backends, url, options)
+    parse_among(&backends, url, options)
 }
 
-/// The URL without credentials or settings, with the usual spelling of one of our schemes.
-pub(crate) fn describe(url: &LockUrl) -> String {
-    let Some(ours) = STAND_INS.iter().find(|ours| has_scheme(*ours, url.scheme())) else {
-        return url.to_string();
+fn parse_among(
+    backends: &[&'static dyn Backend],
+    url: &str,
+    options: Options,
+) -> Result<(&'static dyn Backend, LockUrl)> {
+    let trimmed = driver::trim_url(url);
+    let scheme = trimmed.split_once(':').map_or("", |(scheme, _)| scheme);
+    match (backend_of(backends, scheme), feature_of(scheme)) {
+        (None, Some(feature)) => {
+            let message = format!(
+                "this build has no driver for {scheme}://; enable the `{feature}` feature of lock-any"
+            );
+            Err(Error::new(ErrorKind::Unsupported, message))
+        }
+        (Some(backend), _) if !backend.settings().contains(&"replicas") => {
+            driver::parse_url(backends, &without_zero_replicas(trimmed), options)
+        }
+        _ => driver::parse_url(backends, url, options),
+    }
+}
+
+/// `replicas=0` asks for nothing, so it is accepted on every scheme.
+fn without_zero_replicas(url: &str) -> String {
+    let Some((location, query)) = url.split_once('?') else { return url.to_owned() };
+    let is_zero_replicas = |setting: &str| {
+        let (key, value) = setting.split_once('=').unwrap_or_default();
+        key.trim().eq_ignore_ascii_case("replicas") && value.trim() == "0"
     };
-    if ours.shape == UrlShape::File {
-        return format!("{}://{}", ours.schemes[0], url.path());
-    }
-    let hosts: Vec<String> = url.hosts().iter().map(ToString::to_string).collect();
-    let mut segments = url.segments().to_vec();
-    // A Redis database is a number, and 0 is not shown.
-    let database_at = usize::from(url.scheme() == "redis+sentinel");
-    if let ("redis", Some(Ok(database))) =
-        (ours.feature, segments.get(database_at).map(|s| s.parse::<u32>()))
-    {
-        segments.truncate(database_at);
-        segments.extend((database > 0).then(|| database.to_string()));
-    }
-    if let Some(database) = url.setting("db").filter(|db| ours.feature == "redis" && *db != "0") {
-        segments.push(database.to_owned());
-    }
-    let path: String = segments.iter().map(|segment| format!("/{segment}")).collect();
-    format!("{}://{}{path}", ours.schemes[0], hosts.join(","))
+    let settings: Vec<&str> = query.split('&').filter(|s| !is_zero_replicas(s)).collect();
+    format!("{location}?{}", settings.join("&"))
 }
 
 fn all(registered: &[&'static dyn Backend]) -> Vec<&'static dyn Backend> {
-    let is_off =
-        |ours: &&StandIn| !BUILT_IN.iter().any(|backend| has_scheme(*backend, ours.schemes[0]));
-    let off = STAND_INS.iter().filter(is_off).map(|ours| ours as &dyn Backend);
-    BUILT_IN.iter().copied().chain(off).chain(registered.iter().copied()).collect()
+    [BUILT_IN, registered].concat()
 }
 
-fn has_scheme(backend: &dyn Backend, scheme: &str) -> bool {
-    backend.schemes().iter().any(|own| own.eq_ignore_ascii_case(scheme))
+fn backend_of(backends: &[&'static dyn Backend], scheme: &str) -> Option<&'static dyn Backend> {
+    backends.iter().copied().find(|backend| contains(backend.schemes(), scheme))
+}
+
+fn feature_of(scheme: &str) -> Option<&'static str> {
+    FEATURES.iter().find(|(_, schemes)| contains(schemes, scheme)).map(|(feature, _)| *feature)
+}
+
+fn contains(schemes: &[&str], scheme: &str) -> bool {
+    schemes.iter().any(|own| own.eq_ignore_ascii_case(scheme))
 }
 
 #[cfg(test)]
@@ -102,23 +124,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn stand_ins_take_the_urls_that_their_backends_do() {
-        for backend in &BUILT_IN[1..] {
-            for scheme in backend.schemes() {
-                let ours = STAND_INS.iter().find(|ours| has_scheme(*ours, scheme)).unwrap();
-                assert_eq!(ours.settings(), backend.settings());
-                assert_eq!(ours.url_shape(scheme), backend.url_shape(scheme));
-                assert_eq!(ours.default_port(scheme), backend.default_port(scheme));
-            }
+    fn every_scheme_of_ours_has_its_feature() {
+        for scheme in BUILT_IN.iter().flat_map(|backend| backend.schemes()) {
+            assert_eq!(feature_of(scheme).is_none(), *scheme == "memory", "{scheme}");
         }
     }
 
     #[test]
-    fn stand_in_names_its_feature() {
-        let (backend, url) =
-            driver::parse_url(&[&STAND_INS[0]], "zookeeper://h", Options::new()).unwrap();
-        assert_eq!(describe(&url), "zk://h:2181");
-        let error = backend.driver(&url).err().unwrap();
-        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("`zk`"));
+    fn scheme_without_its_driver_names_the_feature() {
+        for (url, feature) in [
+            (" 'ZooKeeper://h'", "`zk`"),
+            ("redis+unix:///run/redis.sock", "`redis`"),
+            ("sqlite:locks.db", "`sqlite`"),
+        ] {
+            let error = parse_among(&[&MemoryBackend], url, Options::new()).err().unwrap();
+            assert_eq!(error.kind(), ErrorKind::Unsupported);
+            assert!(error.to_string().contains(feature), "{error}");
+        }
     }
 }

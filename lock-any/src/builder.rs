@@ -79,7 +79,7 @@ fn escape(text: &str) -> PercentEncode<'_> {
     utf8_percent_encode(text, ESCAPED)
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "postgres", feature = "sqlite", feature = "redis"))]
 mod tests {
     use super::*;
 

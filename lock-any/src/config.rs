@@ -1,8 +1,4 @@
-use std::{
-    env, fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
-    str::FromStr,
-};
+use std::{env, fmt, str::FromStr};
 
 use lock_core::{
     Error, ErrorKind, Options, Result,
@@ -38,12 +34,14 @@ pub async fn connect(url: &str) -> Result<Client> {
     url.parse::<Config>()?.connect().await
 }
 
-/// A lock URL that has been checked, and not yet connected to.
+/// A lock URL that has been checked, and not yet connected to. One whose backend is not compiled in
+/// is [`Unsupported`](ErrorKind::Unsupported), and the error names the feature.
 ///
 /// With the `serde` feature it deserializes from a string, so it can be a field of a program's own
 /// configuration. It displays without credentials or settings.
 ///
 /// ```
+/// # if cfg!(not(feature = "redis")) { return Ok(()) }
 /// let config: lock_any::Config = "redis://app:secret@cache/2?ttl=30s".parse()?;
 /// assert_eq!(config.to_string(), "redis://cache:6379/2");
 /// # Ok::<(), lock_any::Error>(())
@@ -64,6 +62,7 @@ impl Config {
     /// Builds a configuration from its parts, which need no escaping.
     ///
     /// ```
+    /// # if cfg!(not(feature = "redis")) { return Ok(()) }
     /// let config = lock_any::Config::builder("redis")
     ///     .with_host("cache", 6380)
     ///     .with_credentials("app", "p@ss/word?")
@@ -93,8 +92,7 @@ impl Config {
         Self::parse(self.text, options)
     }
 
-    /// Connects, as [`connect`](crate::connect) does. A driver that is not compiled in is
-    /// [`Unsupported`](ErrorKind::Unsupported).
+    /// Connects, as [`connect`](crate::connect) does.
     ///
     /// # Cancel safety
     ///
@@ -111,10 +109,6 @@ impl Config {
     }
 }
 
-// A backend is only ever called, so a panic cannot leave a `Config` half changed.
-impl UnwindSafe for Config {}
-impl RefUnwindSafe for Config {}
-
 impl FromStr for Config {
     type Err = Error;
 
@@ -125,7 +119,7 @@ impl FromStr for Config {
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&backends::describe(&self.url))
+        self.url.fmt(f)
     }
 }
 

@@ -27,7 +27,6 @@ pub mod blocking;
 mod builder;
 mod client;
 mod config;
-mod stand_ins;
 
 pub use backends::register;
 pub use builder::ConfigBuilder;
@@ -38,17 +37,3 @@ pub use lock_core::{
     Holder, LockAdmin, Loss, MemoryLock, MemoryServer, Mode, Options, Owner, Prefixed, Release,
     Request, Result, Revoker, Status, Token, async_trait,
 };
-#[cfg(feature = "etcd")]
-pub use lock_etcd::EtcdLock;
-#[cfg(feature = "k8s")]
-pub use lock_k8s::K8sLock;
-#[cfg(feature = "redis")]
-pub use lock_redis::RedisLock;
-#[cfg(feature = "mysql")]
-pub use lock_sql::MySqlLock;
-#[cfg(feature = "postgres")]
-pub use lock_sql::PostgresLock;
-#[cfg(feature = "sqlite")]
-pub use lock_sql::SqliteLock;
-#[cfg(feature = "zk")]
-pub use lock_zk::ZkLock;

@@ -24,7 +24,6 @@ pub struct Options {
     pub(crate) server_name: Option<String>,
     pub(crate) verify_server: Option<bool>,
     pub(crate) password_source: Option<PasswordSource>,
-    pub(crate) replicas: Option<u32>,
 }
 
 impl Options {
@@ -127,13 +126,6 @@ impl Options {
         self
     }
 
-    /// How many replicas must confirm each grant and renewal, on a backend with that setting; none
-    /// by default.
-    pub fn with_replicas(mut self, replicas: u32) -> Self {
-        self.replicas = Some(replicas);
-        self
-    }
-
     /// These options, with the gaps filled from `fallback`.
     pub(crate) fn or(self, fallback: Self) -> Self {
         Self {
@@ -150,7 +142,6 @@ impl Options {
             server_name: self.server_name.or(fallback.server_name),
             verify_server: self.verify_server.or(fallback.verify_server),
             password_source: self.password_source.or(fallback.password_source),
-            replicas: self.replicas.or(fallback.replicas),
         }
     }
 }

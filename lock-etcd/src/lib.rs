@@ -1,14 +1,4 @@
-//! lock-any's driver for etcd. Most programs use it through the `lock-any` crate, by URL.
-//!
-//! ```no_run
-//! use lock_core::DistributedLockExt;
-//!
-//! # async fn example() -> lock_core::Result<()> {
-//! let locks = lock_etcd::EtcdLock::connect("etcd://etcd1,etcd2,etcd3").await?;
-//! let guard = locks.lock("billing").await?;
-//! guard.release().await
-//! # }
-//! ```
+//! lock-any's driver for etcd. Programs use it through the `lock-any` crate, by URL.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -30,14 +20,8 @@ use std::sync::Arc;
 
 use lock_core::{
     Result,
-    driver::{Backend, Driver, Engine, LockUrl, UrlShape},
+    driver::{Backend, Driver, LockUrl, UrlShape},
 };
-
-/// A client of etcd. Clones are the same client, and share its connection.
-#[derive(Clone, Debug)]
-pub struct EtcdLock(Engine);
-
-lock_core::wrap_backend!(EtcdLock, EtcdBackend);
 
 /// The backend of `etcd://` URLs.
 #[derive(Clone, Copy, Debug)]

@@ -1,15 +1,5 @@
-//! lock-any's driver for Kubernetes, on `coordination.k8s.io` Leases. Most programs use it through the
+//! lock-any's driver for Kubernetes, on `coordination.k8s.io` Leases. Programs use it through the
 //! `lock-any` crate, by URL.
-//!
-//! ```no_run
-//! use lock_core::DistributedLockExt;
-//!
-//! # async fn example() -> lock_core::Result<()> {
-//! let locks = lock_k8s::K8sLock::connect("k8s://").await?;
-//! let guard = locks.lock("billing").await?;
-//! guard.release().await
-//! # }
-//! ```
 //!
 //! A program that does not pick a version of `k8s-openapi` itself needs the feature `standalone`.
 
@@ -26,15 +16,9 @@ use std::sync::Arc;
 
 use lock_core::{
     Result,
-    driver::{Backend, Driver, Engine, LockUrl},
+    driver::{Backend, Driver, LockUrl},
     store::StoreDriver,
 };
-
-/// A client of Kubernetes. Clones are the same client, and share its connections.
-#[derive(Clone, Debug)]
-pub struct K8sLock(Engine);
-
-lock_core::wrap_backend!(K8sLock, K8sBackend);
 
 /// The backend of `k8s://` and `kubernetes://` URLs.
 #[derive(Clone, Copy, Debug)]

@@ -62,7 +62,7 @@ impl Config {
             hosts: hosts(url)?,
             url: url.clone(),
             db,
-            replicas: url.setting("replicas").and_then(|count| count.parse().ok()).unwrap_or(0),
+            replicas: replicas(url)?,
             recovery_wait,
             keys: Keys::new(prefix(url)?, namespace),
             sharded: AtomicBool::new(false),
@@ -95,6 +95,13 @@ fn hosts(url: &LockUrl) -> Result<Vec<Host>> {
         path if path.starts_with('/') => Ok(vec![Host::new(path, 0)]),
         _ => Err(invalid("give the socket's absolute path, as in redis+unix:///run/redis.sock")),
     }
+}
+
+fn replicas(url: &LockUrl) -> Result<u32> {
+    let count = url.setting("replicas").unwrap_or("0");
+    count.parse().map_err(|_| {
+        invalid(format!("\"replicas={}\": expected a whole number", shown(count).escape_debug()))
+    })
 }
 
 /// Braces would move the hash tag, and the script separates a channel from what follows by a space.

@@ -1,14 +1,4 @@
-//! lock-any's driver for Redis and Valkey. Most programs use it through the `lock-any` crate, by URL.
-//!
-//! ```no_run
-//! use lock_core::DistributedLockExt;
-//!
-//! # async fn example() -> lock_core::Result<()> {
-//! let locks = lock_redis::RedisLock::connect("redis://localhost").await?;
-//! let guard = locks.lock("billing").await?;
-//! guard.release().await
-//! # }
-//! ```
+//! lock-any's driver for Redis and Valkey. Programs use it through the `lock-any` crate, by URL.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -31,14 +21,8 @@ use std::sync::Arc;
 
 use lock_core::{
     Result,
-    driver::{Backend, Driver, Engine, LockUrl, UrlShape},
+    driver::{Backend, Driver, LockUrl, UrlShape},
 };
-
-/// A client of Redis and Valkey. Clones are the same client, and share its connection.
-#[derive(Clone, Debug)]
-pub struct RedisLock(Engine);
-
-lock_core::wrap_backend!(RedisLock, RedisBackend);
 
 /// The backend of `redis://` URLs, and those for Valkey, TLS, Sentinel, Cluster and Unix sockets.
 #[derive(Clone, Copy, Debug)]

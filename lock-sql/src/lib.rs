@@ -1,16 +1,5 @@
-//! lock-any's drivers for PostgreSQL, MySQL and SQLite, a feature each. Most programs use them through
+//! lock-any's drivers for PostgreSQL, MySQL and SQLite, a feature each. Programs use them through
 //! the `lock-any` crate, by URL.
-//!
-//! ```no_run
-//! use lock_core::DistributedLockExt;
-//!
-//! # #[cfg(feature = "postgres")]
-//! # async fn example() -> lock_core::Result<()> {
-//! let locks = lock_sql::PostgresLock::connect("postgres://app@localhost/shop").await?;
-//! let guard = locks.lock("billing").await?;
-//! guard.release().await
-//! # }
-//! ```
 
 #![cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
@@ -31,8 +20,8 @@ mod statement;
 mod store;
 
 #[cfg(feature = "mysql")]
-pub use mysql::{MySqlBackend, MySqlLock};
+pub use mysql::MySqlBackend;
 #[cfg(feature = "postgres")]
-pub use postgres::{PostgresBackend, PostgresLock};
+pub use postgres::PostgresBackend;
 #[cfg(feature = "sqlite")]
-pub use sqlite::{SqliteBackend, SqliteLock};
+pub use sqlite::SqliteBackend;

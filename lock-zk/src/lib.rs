@@ -1,14 +1,4 @@
-//! lock-any's driver for ZooKeeper. Most programs use it through the `lock-any` crate, by URL.
-//!
-//! ```no_run
-//! use lock_core::DistributedLockExt;
-//!
-//! # async fn example() -> lock_core::Result<()> {
-//! let locks = lock_zk::ZkLock::connect("zk://zk1,zk2,zk3").await?;
-//! let guard = locks.lock("billing").await?;
-//! guard.release().await
-//! # }
-//! ```
+//! lock-any's driver for ZooKeeper. Programs use it through the `lock-any` crate, by URL.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -30,14 +20,8 @@ use std::sync::Arc;
 
 use lock_core::{
     Result,
-    driver::{Backend, Driver, Engine, LockUrl},
+    driver::{Backend, Driver, LockUrl},
 };
-
-/// A client of ZooKeeper. Clones are the same client, and share its connection.
-#[derive(Clone, Debug)]
-pub struct ZkLock(Engine);
-
-lock_core::wrap_backend!(ZkLock, ZkBackend);
 
 /// The backend of `zk://` and `zookeeper://` URLs.
 #[derive(Clone, Copy, Debug)]

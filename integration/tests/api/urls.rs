@@ -31,25 +31,26 @@ fn urls_are_taken_as_people_type_them() {
     for (typed, meant) in [
         (" Memory://\n", "memory://"),
         ("memory:///", "memory://"),
-        ("ZooKeeper://a, b:1,\n c/x/y/", "zk://a:2181,b:1,c:2181/x/y"),
-        ("valkey://[::1]/3", "redis://[::1]:6379/3"),
+        ("ZooKeeper://a, b:1,\n c/x/y/", "zookeeper://a:2181,b:1,c:2181/x/y"),
+        ("valkey://[::1]/3", "valkey://[::1]:6379/3"),
         ("redis://:pw@h/?", "redis://h:6379"),
         ("redis+sentinel://a,b/main/2", "redis+sentinel://a:26379,b:26379/main/2"),
-        ("rediss://h/00?replicas=2", "redis://h:6379"),
+        ("rediss://h/00?replicas=2", "rediss://h:6379/00"),
         ("etcd://h?replicas=0", "etcd://h:2379"),
-        ("redis+cluster://a/0", "redis+cluster://a:6379"),
+        ("'memory://?ttl=3s& Replicas=0'", "memory://"),
+        ("redis+cluster://a/0", "redis+cluster://a:6379/0"),
         ("etcd://u:p@ss@[fe80::1]:1/", "etcd://[fe80::1]:1"),
-        ("redis://h:6379?password=pw&db=2", "redis://h:6379/2"),
+        ("redis://h:6379?password=pw&db=2", "redis://h:6379"),
         ("redis+unix:///run/r.sock?password=pw", "redis+unix:///run/r.sock"),
-        ("valkey+unix://u:pw@/run/r.sock", "redis+unix:///run/r.sock"),
+        ("valkey+unix://u:pw@/run/r.sock", "valkey+unix:///run/r.sock"),
         ("etcd://http://h:2379,http://i", "etcd://h:2379,i:2379"),
         ("etcd://u:p@https://h", "etcd://h:2379"),
         (" \"redis://h\"\r\n", "redis://h:6379"),
         ("'zk://h?ttl=3s'", "zk://h:2181"),
-        ("postgresql://u@a,b:1/db", "postgres://a:5432,b:1/db"),
-        ("mariadb://u:p@h/db", "mysql://h:3306/db"),
+        ("postgresql://u@a,b:1/db", "postgresql://a:5432,b:1/db"),
+        ("mariadb://u:p@h/db", "mariadb://h:3306/db"),
         ("sqlite:data/l.db", "sqlite://data/l.db"),
-        ("kubernetes://shop", "k8s://shop"),
+        ("kubernetes://shop", "kubernetes://shop"),
     ] {
         assert_eq!(typed.parse::<Config>().unwrap().to_string(), meant);
     }
@@ -108,7 +109,8 @@ fn errors_name_the_cause() {
         ("etcd://h?namespace=a/b", "no namespace"),
         ("etcd://h?namespace=..", "no namespace"),
         ("etcd://h?max_waiters=0", "at least 1"),
-        ("etcd://h?replicas=1", "only for Redis"),
+        ("etcd://h?replicas=1", "unknown setting \"replicas\""),
+        ("redis://h?replicas=all", "\"replicas=all\": expected a whole number"),
         ("etcd://h?cert=c", "both cert and key"),
         ("etcd://h?thread=main", "own or runtime"),
         ("etcd://h?recovery_wait=1s", "unknown setting"),
@@ -164,6 +166,8 @@ fn misplaced_password_is_refused_and_not_quoted() {
         "redis://h&pass=hunter2",
         "redis://h/2&pass=hunter2",
         "redis+unix:///r&pass=hunter2",
+        "zk://h/a,pass=hunter2",
+        "etcd://h?cert=c&key=k%26password=hunter2",
     ] {
         let error = parse(url).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput, "{url}");
@@ -173,12 +177,7 @@ fn misplaced_password_is_refused_and_not_quoted() {
 
 #[test]
 fn names_that_only_look_like_a_password_setting_are_taken() {
-    for url in [
-        "etcd://h?cert=c&key=/etc/password=none/key.pem",
-        "redis+sentinel://h/m?sentinel_user=password=x&sentinel_password=password=y",
-        "redis://h?prefix=bypass=",
-        "zk://h/a,pass=1",
-    ] {
+    for url in ["redis+sentinel://h/m?sentinel_password=password=y", "redis://h?prefix=bypass="] {
         assert!(parse(url).is_ok(), "{url}");
     }
 }

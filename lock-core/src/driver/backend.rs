@@ -56,7 +56,7 @@ pub fn parse_url<'a>(
         let schemes: Vec<String> = schemes.map(|scheme| format!("{scheme}://")).collect();
         Error::invalid(format!("{problem}; the schemes are {}", schemes.join(", ")))
     };
-    let url = unquoted(url.trim());
+    let url = trim_url(url);
     if url.is_empty() {
         return Err(refusal("the lock URL is empty"));
     }
@@ -91,8 +91,10 @@ pub fn parse_url<'a>(
     Ok((backend, LockUrl::assemble(&syntax, rest, options, check)?))
 }
 
-/// Docker and some other readers of env files leave the quotes on a value.
-fn unquoted(url: &str) -> &str {
+/// The URL without the white space and quotes around it. Docker and some other readers of env files
+/// leave the quotes on a value.
+pub fn trim_url(url: &str) -> &str {
+    let url = url.trim();
     let within = |quote| url.strip_prefix(quote)?.strip_suffix(quote);
     within('"').or(within('\'')).map_or(url, str::trim)
 }

@@ -14,7 +14,7 @@ pub(crate) mod session;
 pub(crate) mod timing;
 pub mod util;
 
-pub use backend::{Backend, parse_url};
+pub use backend::{Backend, parse_url, trim_url};
 pub use entry::{Entry, EntryId, Place, Renewal, Roster, Standing, Stored, Wake};
 pub use session::{Driver, Session};
 

@@ -81,12 +81,5 @@ macro_rules! wrap_backend {
                 $crate::driver::Engine::connect_to(backend, &url).await.map(Self)
             }
         }
-
-        #[doc(hidden)]
-        impl From<$lock> for $crate::driver::Engine {
-            fn from(lock: $lock) -> Self {
-                lock.0
-            }
-        }
     };
 }

@@ -141,16 +141,8 @@ impl LockUrl {
         let query = Query::parse(parts.query, syntax.own_keys)?;
         let has_callback = overrides.password_source.is_some();
         let credentials = credentials(syntax.shape, &parts.userinfo, &query, has_callback)?;
-        let Query { options, mut own, .. } = query;
+        let Query { options, own, .. } = query;
         let options = overrides.or(options);
-        // `Options` has this setting whatever the backend, so every scheme takes `replicas=0`.
-        match options.replicas {
-            Some(replicas) if syntax.own_keys.contains(&"replicas") => {
-                own.insert("replicas".to_owned(), replicas.to_string());
-            }
-            Some(1..) => return Err(Error::invalid("replicas is only for Redis; remove it")),
-            _ => {}
-        }
         let segments = parts.path.split('/').filter(|segment| !segment.is_empty());
         Ok(Self {
             scheme: syntax.scheme.clone(),

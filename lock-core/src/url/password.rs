@@ -1,11 +1,6 @@
 //! Passwords that change while the program runs.
 
-use std::{
-    fmt, fs,
-    panic::{RefUnwindSafe, UnwindSafe},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{fmt, fs, path::PathBuf, sync::Arc};
 
 use futures_util::future::BoxFuture;
 
@@ -43,7 +38,3 @@ impl fmt::Debug for PasswordSource {
         }
     }
 }
-
-// The callback is only ever called, so a panic cannot leave this half changed.
-impl UnwindSafe for PasswordSource {}
-impl RefUnwindSafe for PasswordSource {}

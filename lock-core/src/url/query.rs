@@ -48,7 +48,7 @@ impl Query {
         let (options, value) = (&mut self.options, &*decode(encoded)?);
         let is_own = own_keys.iter().any(|own| own.eq_ignore_ascii_case(key));
         let is_known = is_own || COMMON_KEYS.contains(&key) || key == "username";
-        if is_known && !is_secret(key) && has_swallowed_a_password(key, value) {
+        if is_known && !is_secret(key) && has_password_setting(value) {
             return Err(Error::invalid(format!(
                 "the value of {key} seems to contain a password; separate settings with a plain `&`"
             )));
@@ -62,7 +62,6 @@ impl Query {
             "fairness" => put(&mut options.fairness, fairness(value)),
             "max_waiters" => put(&mut options.max_waiters, number(value)),
             "thread" => put(&mut options.own_thread, own_thread(value)),
-            "replicas" => put(&mut options.replicas, number(value)),
             "tls" => put(&mut options.tls, switch(value)),
             "namespace" => put(&mut options.namespace, text(value)),
             "ca" => put(&mut options.ca, text(value)),
@@ -158,7 +157,7 @@ fn own_thread(value: &str) -> Parsed<bool> {
     }
 }
 
-/// The words are those of redis-py. For a client, `optional` means the same as `required`.
+/// The words are those of Python's `ssl` module. For a client, `optional` means the same as `required`.
 fn verifies(value: &str) -> Parsed<bool> {
     match value.to_ascii_lowercase().trim_start_matches("cert_") {
         "required" | "optional" => Ok(true),
@@ -181,12 +180,6 @@ fn text<T: for<'a> From<&'a str>>(value: &str) -> Parsed<T> {
 
 fn has_swallowed_a_setting(value: &str) -> bool {
     value.contains('=') && value.contains(['?', ';', ',', ' '])
-}
-
-fn has_swallowed_a_password(key: &str, value: &str) -> bool {
-    // Working URLs may have `password=` in the names of these files and of this user.
-    let is_free_text = matches!(key, "ca" | "cert" | "key" | "sentinel_user");
-    has_password_setting(value) && (!is_free_text || has_swallowed_a_setting(value))
 }
 
 /// Whether `text` has `password=` in it, or a `pass=` that follows a separator.

@@ -44,12 +44,7 @@ impl UrlShape {
         }
         // Messages quote hosts and paths, and servers quote users.
         let user = parts.userinfo.split(':').next().unwrap_or_default();
-        let is_in_path = match self {
-            // A ZooKeeper chroot may have `pass=` in it.
-            Self::Hosts => parts.path.to_ascii_lowercase().contains("password="),
-            _ => has_password_setting(&parts.path),
-        };
-        if is_in_path || has_password_setting(user) || has_password_setting(&parts.hosts) {
+        if [user, &parts.hosts, &parts.path].into_iter().any(has_password_setting) {
             return Err(Error::invalid(
                 "the lock URL is malformed; its settings must start with `?`",
             ));

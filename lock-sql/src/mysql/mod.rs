@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use lock_core::{
     Result,
-    driver::{Backend, Driver, Engine, LockUrl, UrlShape},
+    driver::{Backend, Driver, LockUrl, UrlShape},
     store::StoreDriver,
 };
 
@@ -30,12 +30,6 @@ static DIALECT: Dialect = Dialect {
         format!("UPDATE {table} SET version = LAST_INSERT_ID({value}) WHERE {condition}")
     },
 };
-
-/// A client of MySQL or MariaDB. Clones are the same client, and share its two connections.
-#[derive(Clone, Debug)]
-pub struct MySqlLock(Engine);
-
-lock_core::wrap_backend!(MySqlLock, MySqlBackend);
 
 /// The backend of `mysql://` and `mariadb://` URLs.
 #[derive(Clone, Copy, Debug)]

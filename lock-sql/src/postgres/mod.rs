@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use lock_core::{
     Result,
-    driver::{Backend, Driver, Engine, LockUrl, UrlShape},
+    driver::{Backend, Driver, LockUrl, UrlShape},
     store::StoreDriver,
 };
 
@@ -30,12 +30,6 @@ static DIALECT: Dialect = Dialect {
     raise_existing: raise_on_conflict,
     set_and_tell: set_returning,
 };
-
-/// A client of PostgreSQL. Clones are the same client, and share its two connections.
-#[derive(Clone, Debug)]
-pub struct PostgresLock(Engine);
-
-lock_core::wrap_backend!(PostgresLock, PostgresBackend);
 
 /// The backend of `postgres://` and `postgresql://` URLs.
 #[derive(Clone, Copy, Debug)]

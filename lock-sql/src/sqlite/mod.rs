@@ -9,7 +9,7 @@ use std::{path, sync::Arc};
 
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::{Backend, Driver, Engine, LockUrl, UrlShape, util::Timeouts},
+    driver::{Backend, Driver, LockUrl, UrlShape, util::Timeouts},
     store::StoreDriver,
 };
 
@@ -29,12 +29,6 @@ static DIALECT: Dialect = Dialect {
     raise_existing: raise_on_conflict,
     set_and_tell: set_returning,
 };
-
-/// A client of an SQLite file. Clones are the same client, and share its connection and thread.
-#[derive(Clone, Debug)]
-pub struct SqliteLock(Engine);
-
-lock_core::wrap_backend!(SqliteLock, SqliteBackend);
 
 /// The backend of `sqlite://` URLs.
 #[derive(Clone, Copy, Debug)]
