@@ -6,7 +6,7 @@ use std::{env, fs, io, process::Command, time::Duration};
 use lock_core::{DistributedLock, DistributedLockExt, Guard, LockAdmin, Request, Result};
 use tokio::runtime::Runtime;
 
-use crate::{Kit, Process, is_renewed};
+use crate::{Kit, Process, is_renewed, kit::connected};
 
 const URL: &str = "LOCK_TEST_CHILD_URL";
 /// How long the order `keep` keeps a name.
@@ -26,7 +26,18 @@ impl Kit {
 
     /// A child whose wall clock is off by `offset`, such as `+1h`.
     pub(crate) fn child_with_clock(&self, settings: &str, offset: &str) -> Process {
-        let child = self.child(settings, &["faketime", "-m", "--exclude-monotonic", "-f", offset]);
+        // faketime forks, and setpriv has its child die with it.
+        let wrapper = [
+            "faketime",
+            "-m",
+            "--exclude-monotonic",
+            "-f",
+            offset,
+            "setpriv",
+            "--pdeathsig",
+            "KILL",
+        ];
+        let child = self.child(settings, &wrapper);
         // Killed, faketime would leave these behind, and fail when a later one gets its process id.
         for file in ["sem.faketime_sem", "faketime_shm"] {
             let _ = fs::remove_file(format!("/dev/shm/{file}_{}", child.id()));
@@ -36,10 +47,10 @@ impl Kit {
 }
 
 /// The child's side. Without the parent's environment there is nobody to serve.
-pub fn serve<L: LockAdmin, F: Future<Output = Result<L>>>(connect: impl FnOnce(String) -> F) {
+pub fn serve<L: LockAdmin, F: Future<Output = Result<L>>>(connect: impl Fn(String) -> F) {
     let Ok(url) = env::var(URL) else { return };
     Runtime::new().unwrap().block_on(async {
-        let client = connect(url).await.unwrap();
+        let client = connected(&url, connect).await;
         println!("connected");
         let mut guards = Vec::new();
         for line in io::stdin().lines() {

@@ -1,10 +1,18 @@
 //! What a test is given: somewhere to lock, and a way to connect.
 
-use std::{env, fmt::Debug, sync::Arc, time::Duration};
+use std::{
+    env,
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::BoxFuture;
-use lock_core::{LockAdmin, Result};
-use tokio::{runtime::Runtime, time::timeout};
+use lock_core::{ErrorKind, LockAdmin, Result};
+use tokio::{
+    runtime::Runtime,
+    time::{sleep, timeout},
+};
 
 use crate::{
     Backend, Proxy, Servers,
@@ -124,6 +132,29 @@ pub fn with_defaults(url: &str) -> String {
     missing.fold(url.to_owned(), |url, default| with_settings(&url, default))
 }
 
+/// Connects. A session with the short TTL may run out while it is being opened, so for such a client
+/// this waits until one has not.
+pub(crate) async fn connected<L, F>(url: &str, connect: impl Fn(String) -> F) -> L
+where
+    F: Future<Output = Result<L>>,
+{
+    let may_run_out = url.split(['?', '&']).any(|setting| setting == SHORT);
+    let start = Instant::now();
+    loop {
+        match connect(url.to_owned()).await {
+            Ok(client) => return client,
+            Err(error) => {
+                let has_run_out = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Lost);
+                assert!(
+                    may_run_out && has_run_out && start.elapsed() < DEFAULT_DEADLINE,
+                    "{error}"
+                );
+            }
+        }
+        sleep(SHORT_TTL / 20).await;
+    }
+}
+
 fn new_namespace() -> String {
     format!("test-{:08x}", fastrand::u32(..))
 }
@@ -203,7 +234,7 @@ impl Kit {
 
     /// A new client in the test's namespace.
     pub async fn client(&self, settings: &str) -> Client {
-        self.connect(self.url(settings)).await.unwrap()
+        connected(&self.url(settings), &*self.connect).await
     }
 
     /// The same kit in a namespace of its own, for a part of the test that runs beside others.

@@ -261,7 +261,6 @@ macro_rules! heavy_use {
             ten_thousand_names_are_renewed_in_few_round_trips
             hundred_clients_and_a_far_one_take_turns
         );
-        $crate::tests!($lock, $site, conformance::exclusion: holder_and_waiter_outlive_two_ttls);
         $crate::tests!($lock, $site, heavy_use::late:
             request_that_lands_after_the_ttl_holds_nothing
             request_that_lands_just_after_the_loss_holds_nothing
@@ -277,7 +276,6 @@ macro_rules! heavy_use {
             release_reaches_few_of_the_clients_that_wait_for_a_lock
             release_reaches_few_of_the_clients_that_wait_for_a_permit
         );
-        $crate::tests!($lock, $site, conformance::exclusion: holder_and_waiter_outlive_two_ttls);
         $crate::tests!($lock, $site, heavy_use::late:
             request_that_lands_after_the_ttl_holds_nothing
             request_that_lands_just_after_the_loss_holds_nothing

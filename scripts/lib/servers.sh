@@ -31,15 +31,15 @@ install_without_services() {
     printf '#!/bin/sh\nexit 101\n' >"$policy"
     chmod +x "$policy"
   fi
-  enabled_services() {
-    find /etc/systemd/system -path '*.wants/*.service' -printf '%f\n' 2>/dev/null | sort -u
-  }
   local before
-  before=$(enabled_services)
+  before=$(ls /etc/init.d)
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
-  for service in $(comm -13 <(echo "$before") <(enabled_services)); do
-    deb-systemd-helper disable "$service"
+  for service in etcd pgbouncer postgresql redis-server; do
+    if [[ -e /etc/init.d/$service ]] && ! grep -qx "$service" <<<"$before"; then
+      # This disables the systemd unit too.
+      update-rc.d "$service" disable
+    fi
   done
 }
 

@@ -51,7 +51,9 @@ async fn elect_another_leader(servers: &Servers) {
 /// Its client may have revoked it already.
 fn revoke(servers: &Servers, lease: &str) {
     let endpoint = format!("--endpoints={}", servers.addresses()[0]);
-    let output = Command::new("etcdctl").args([&endpoint, "lease", "revoke", lease]).output();
+    let output = Command::new("etcdctl")
+        .args([&endpoint, "--command-timeout=2m", "lease", "revoke", lease])
+        .output();
     let output = output.unwrap();
     let complaint = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() || complaint.contains("lease not found"), "{complaint}");

@@ -120,10 +120,15 @@ fn holder_that_survives_a_failover_is_renewed_while_nothing_new_is_granted() {
         let holder = soon(client.lock("a")).await.unwrap();
         // Its confirmation shows that the grant has been replicated.
         drop(kit.client("replicas=1").await.lock("replicated").await.unwrap());
+        let before_promotion = Instant::now();
         fail_over(servers).await;
-        assert_recovering(kit, "b").await;
-        let (next, ()) = tokio::join!(soon(client.lock("c")), is_renewed(&holder));
-        assert!(next.is_ok() && kit.client("").await.try_lock("a").await.unwrap().is_none());
+        let newcomer = kit.client("recovery_wait=10s").await;
+        let next_grant = async {
+            drop(soon(newcomer.lock("b")).await.unwrap());
+            assert!(before_promotion.elapsed() >= Duration::from_secs(10));
+        };
+        tokio::join!(next_grant, is_renewed(&holder));
+        assert!(kit.client("").await.try_lock("a").await.unwrap().is_none());
         holder.release().await.unwrap();
     });
 }

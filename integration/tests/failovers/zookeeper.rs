@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use lock_any::DistributedLockExt;
-use lock_testkit::{Backend, Setup, soon};
+use lock_any::{Config, DistributedLockExt};
+use lock_testkit::{Backend, Setup, soon, support::with_defaults};
 use zookeeper_client::Client;
 
 use crate::common::kit;
@@ -14,8 +14,11 @@ fn holder_on_a_follower_that_is_cut_off_loses_first() {
     let setup = Setup::new(Backend::ZooKeeper).members(3).proxied_follower();
     kit(setup.config("syncLimit=3000")).run(async |kit| {
         let addresses = kit.servers().addresses();
-        let cut_off = kit.connect(format!("zk://{}?ttl=2s", addresses[0])).await.unwrap();
-        let other = kit.connect(format!("zk://{}", addresses[2])).await.unwrap();
+        let on = |member: usize, settings| {
+            let url = with_defaults(&format!("zk://{}?{settings}", addresses[member]));
+            url.parse::<Config>().unwrap().connect_lazy().unwrap()
+        };
+        let (cut_off, other) = (on(0, "ttl=2s"), on(2, ""));
         let bystander = Client::connector().with_session_timeout(Duration::from_secs(60));
         let bystander = bystander.connect(&addresses[0]).await.unwrap();
         let holder = cut_off.lock("a").await.unwrap();

@@ -170,15 +170,15 @@ fn one_attempt_sees_a_dead_holder_and_nothing_is_left_behind() {
             is_granted
         })
         .await;
-        let operator = kit.client("").await;
-        eventually("listing removes the rest", async || {
-            operator.list("").await.unwrap().is_empty()
+        eventually("nothing is left", async || {
+            let job = kit.client("").await;
+            // Listing removes dead entries. A job that has locked removes dead sessions as it closes.
+            job.list("").await.unwrap();
+            job.lock("c").await.unwrap().release().await.unwrap();
+            job.close().await.unwrap();
+            leases(kit).is_empty()
         })
         .await;
-        operator.close().await.unwrap();
-        let is_session =
-            |lease: &Value| lease["metadata"]["name"].to_string().contains("-sessions-");
-        assert!(leases(kit).iter().all(is_session));
     });
 }
 

@@ -47,3 +47,11 @@ mod faults {
 
     lock_testkit::faults!(KvLock, server: KvServer::start());
 }
+
+mod long {
+    use super::*;
+
+    lock_testkit::tests!(KvLock, Site::on(KvServer::start()), conformance::exclusion:
+        holder_and_waiter_outlive_two_ttls
+    );
+}

@@ -23,7 +23,7 @@ macro_rules! faults {
     };
 }
 
-/// What the engine does alike on every server, and then the tests that follow.
+/// What the engine does alike on every server, what takes several TTLs, and the tests that follow.
 macro_rules! long {
     ($backend:ident $(, $($more:tt)*)?) => {
         mod long {
@@ -31,6 +31,18 @@ macro_rules! long {
 
             lock_testkit::engine!(Any, Site::shared(Backend::$backend));
             $($($more)*)?
+
+            mod expiry {
+                use super::*;
+
+                lock_testkit::tests!(Any, Site::shared(Backend::$backend), conformance::exclusion:
+                    holder_and_waiter_outlive_two_ttls
+                );
+                lock_testkit::tests!(Any, Site::shared(Backend::$backend), faults::crash:
+                    clients_that_die_together_expire_together
+                );
+                lock_testkit::child!(Any);
+            }
         }
     };
 }

@@ -16,6 +16,10 @@ fn children(pid: &str) -> Vec<String> {
     lists.split_whitespace().map(str::to_owned).collect()
 }
 
+fn is_cat(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "cat\n")
+}
+
 #[test]
 fn lines_of_flock_work_after_run() {
     kit(Backend::Sqlite).run(async |kit| {
@@ -93,10 +97,15 @@ sys.stdin.readline()";
             }
             send(&pid, Signal::SIGCONT);
             job.expect("got TERM");
+            // `lockctl` replaces a witness that has had a signal, once it runs.
+            eventually("it has the command and two live helpers", async || {
+                let children = children(&pid);
+                let is_sound =
+                    |child: &String| !are_dead(child) && !(others.contains(child) && is_cat(child));
+                children.len() == 3 && children.iter().all(is_sound)
+            })
+            .await;
             assert!(job.stays_silent(), "it got TERM twice");
-            assert!(
-                children(&pid).len() == 3 && !children(&pid).iter().any(|child| are_dead(child))
-            );
         }
         job.say("");
         assert_eq!(exit_code(&mut job).await, 0);
@@ -167,10 +176,7 @@ fn term_and_hup_to_every_process_give_the_command_one_term() {
 fn term_that_only_the_witness_got_does_not_hide_a_later_one() {
     kit(Backend::Sqlite).run(async |kit| {
         let (mut job, pid) = count_terms(kit);
-        let is_cat = |child: &String| {
-            fs::read_to_string(format!("/proc/{child}/comm")).is_ok_and(|name| name == "cat\n")
-        };
-        let witness = children(&pid).into_iter().find(is_cat).unwrap();
+        let witness = children(&pid).into_iter().find(|child| is_cat(child)).unwrap();
         send(&witness, Signal::SIGTERM);
         eventually("the witness is replaced, although signals keep coming", async || {
             send(&pid, Signal::SIGWINCH);

@@ -165,6 +165,18 @@ fn timeout_on_a_taken_name_is_busy_on_time_and_has_withdrawn() {
 }
 
 #[test]
+fn busy_names_a_failure_that_came_just_before() {
+    on_each_server(async |world| {
+        let ((client, link), other) = (world.connect().await, world.client().await);
+        let _holder = other.lock("a").await.unwrap();
+        link.fail_for(Outage::Refused, ms(1));
+        let error = client.lock_timeout("a", ms(500)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Busy);
+        assert!(error.to_string().ends_with("(last failure: refused)"), "{error}");
+    });
+}
+
+#[test]
 fn timeout_without_a_server_is_unavailable_on_time_and_leaves_nothing() {
     on_each_server(async |world| {
         let other = world.client().await;

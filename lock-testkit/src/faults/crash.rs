@@ -1,9 +1,11 @@
+use std::time::Instant;
+
 use lock_core::{DistributedLockExt, Request, Token};
 use nix::sys::signal::Signal;
 
 use crate::{
     Kit, Process,
-    kit::SHORT,
+    kit::{SHORT, SHORT_TTL},
     wait::{granted, shows, soon, started},
 };
 
@@ -82,4 +84,17 @@ pub async fn client_outlives_a_server_restart(kit: &Kit) {
     soon(holder.lost()).await;
     kit.launch_server();
     assert!(soon(waiter).await.unwrap().token() > holder.token());
+}
+
+/// One after another, they would take twenty TTLs.
+pub async fn clients_that_die_together_expire_together(kit: &Kit) {
+    let client = kit.client("").await;
+    let holder = client.lock("a").await.unwrap();
+    let children: Vec<Process> = (0..20).map(|_| kit.child(SHORT, &[])).collect();
+    children.iter().for_each(|child| child.say("lock a"));
+    shows(&client, "a", Some(1), children.len()).await;
+    drop((children, holder));
+    let killed = Instant::now();
+    drop(soon(client.lock("a")).await.unwrap());
+    assert!(killed.elapsed() < SHORT_TTL * 12, "it took {:?}", killed.elapsed());
 }

@@ -5,9 +5,7 @@ use crate::output_of;
 
 pub(super) struct Etcd;
 
-fn get(member: &Member, path: &str) -> Option<String> {
-    member.ask(&format!("GET {path} HTTP/1.0\r\n\r\n"), false)
-}
+const GET_METRICS: &str = "GET /metrics HTTP/1.0\r\n\r\n";
 
 impl Recipe for Etcd {
     fn command(&self, servers: &Servers, index: usize) -> Command {
@@ -61,17 +59,18 @@ impl Recipe for Etcd {
     fn cli(&self, member: &Member) -> Command {
         let mut etcdctl = Command::new("etcdctl");
         etcdctl.env("ETCDCTL_API", "3").arg(format!("--endpoints={}", member.client.address()));
+        etcdctl.args(["--dial-timeout=2m", "--command-timeout=2m"]);
         etcdctl
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {
-        let metrics = get(member, "/metrics")?;
+        let metrics = member.ask_briefly(GET_METRICS, false)?;
         let has_leader = figure(&metrics, "etcd_server_has_leader")? == 1;
         has_leader.then(|| figure(&metrics, "etcd_server_is_leader") == Some(1))
     }
 
     fn requests(&self, member: &Member) -> Option<u64> {
-        let metrics = get(member, "/metrics")?;
+        let metrics = member.ask(GET_METRICS, false)?;
         let received =
             metrics.lines().filter(|line| line.starts_with("grpc_server_msg_received_total{"));
         received.map(|line| Some(line.rsplit(' ').next()?.parse::<f64>().ok()? as u64)).sum()

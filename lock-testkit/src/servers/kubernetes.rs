@@ -18,7 +18,7 @@ const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/shop/leases";
 
 fn curl(member: &Member, user: &str) -> Command {
     let mut curl = Command::new("curl");
-    curl.args(["-q", "-sS", "--fail-with-body", "--noproxy", "*", "--max-time", "10", "--cacert"]);
+    curl.args(["-q", "-sS", "--fail-with-body", "--noproxy", "*", "--max-time", "60", "--cacert"]);
     curl.arg(member.home.join("ca.crt")).args(["-H", &format!("Authorization: Bearer {user}")]);
     curl.arg(format!("https://{}", member.client.address())).arg("--request-target");
     curl

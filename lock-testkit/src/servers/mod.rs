@@ -27,7 +27,7 @@ use tempfile::TempDir;
 
 pub use self::backend::Backend;
 use self::backend::Recipe;
-use crate::{Certificates, Port, Process, Proxy};
+use crate::{Certificates, Port, Process, Proxy, wait::DEFAULT_DEADLINE};
 
 /// What to start.
 #[derive(Clone, Debug)]
@@ -153,8 +153,17 @@ struct Member {
 impl Member {
     /// Sends `request`, and reads until the server closes the connection.
     fn ask(&self, request: &str, then_hang_up: bool) -> Option<String> {
+        self.ask_within(DEFAULT_DEADLINE, request, then_hang_up)
+    }
+
+    /// As [`Self::ask`], of a member that may be frozen.
+    fn ask_briefly(&self, request: &str, then_hang_up: bool) -> Option<String> {
+        self.ask_within(Duration::from_secs(2), request, then_hang_up)
+    }
+
+    fn ask_within(&self, limit: Duration, request: &str, then_hang_up: bool) -> Option<String> {
         let mut stream = TcpStream::connect(self.client.address()).ok()?;
-        stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+        stream.set_read_timeout(Some(limit)).ok()?;
         stream.write_all(request.as_bytes()).ok()?;
         if then_hang_up {
             stream.shutdown(Shutdown::Write).ok()?;

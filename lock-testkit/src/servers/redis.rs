@@ -120,8 +120,9 @@ impl Recipe for Redis {
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {
-        let role =
-            ask(member, "ROLE").filter(|reply| !reply.is_empty() && !reply.contains("LOADING"))?;
+        let role = member
+            .ask_briefly("ROLE\r\n", true)
+            .filter(|reply| !reply.is_empty() && !reply.contains("LOADING"))?;
         Some(role.contains("master"))
     }
 

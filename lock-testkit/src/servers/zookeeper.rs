@@ -68,7 +68,7 @@ impl Recipe for ZooKeeper {
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {
-        let status = member.ask("srvr", false)?;
+        let status = member.ask_briefly("srvr", false)?;
         status.contains("Mode:").then(|| !status.contains("Mode: follower"))
     }
 

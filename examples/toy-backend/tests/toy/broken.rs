@@ -36,7 +36,10 @@ macro_rules! catches {
             #[test]
             #[should_panic(expected = $message)]
             fn is_caught() {
-                run(Defect::$defect, $test);
+                // A stall can end a short session, and so hide a defect that would have kept it.
+                for _ in 0..3 {
+                    run(Defect::$defect, $test);
+                }
             }
 
             #[test]

@@ -21,6 +21,7 @@ fn kit() -> Kit {
 fn set_password_of_app(kit: &Kit, password: &str) {
     let mut passwd = Command::new("etcdctl");
     passwd.env("ETCDCTL_API", "3").args(["--endpoints", &kit.servers().addresses()[0]]);
+    passwd.args(["--dial-timeout=2m", "--command-timeout=2m"]);
     passwd.args(["--user=root:root", "user", "passwd", "app", "--interactive=false"]);
     let passwd = Process::converse(&mut passwd);
     passwd.say(password);
