@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use lock_any::{Client, DistributedLock, ErrorKind, LockAdmin, Mode, Request, Result};
+use lock_any::{
+    Client, DistributedLock, Error, ErrorKind, Guard, LockAdmin, Mode, Request, Result,
+};
 
 use crate::{
     failure::{DENIED, Failure},
@@ -73,6 +75,16 @@ fn cost_of_lacking(right: &str) -> Option<&'static str> {
     }
 }
 
+/// Also fails if the server refuses, which `release` only logs.
+async fn release(client: &Client, guard: Guard) -> Result<()> {
+    let earlier = client.last_failure().map(|failure| failure.to_string());
+    guard.release().await?;
+    let is_new_refusal = |failure: &Error| {
+        failure.kind() == ErrorKind::PermissionDenied && Some(failure.to_string()) != earlier
+    };
+    client.last_failure().filter(is_new_refusal).map_or(Ok(()), Err)
+}
+
 /// Those that the driver knows of. Unless locks need one of these, also those found by doing each
 /// thing that a lock does.
 async fn missing_rights(client: &Client) -> Result<Vec<String>> {
@@ -98,7 +110,7 @@ async fn missing_rights(client: &Client) -> Result<Vec<String>> {
     match client.acquire(request.clone()).await {
         Ok(guard) => {
             // First, since only the release of a name's last hold deletes its record.
-            note("delete", guard.release().await)?;
+            note("delete", release(client, guard).await)?;
             // Keeping a hold writes its record again, as a hand-over does.
             let kept = client.acquire(request.with_keep_for(Duration::from_millis(1))).await;
             note("update", kept.map(drop))?;

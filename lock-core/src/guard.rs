@@ -160,8 +160,8 @@ impl Guard {
     /// an unfair request of the same client.
     ///
     /// Fails with [`Lost`](crate::ErrorKind::Lost) if exclusion may have lapsed while the guard was in
-    /// use. Fails with [`Unavailable`](crate::ErrorKind::Unavailable) if the server does not answer within
-    /// the request timeout; the release then goes on in the background.
+    /// use, and for no other reason. If the server refuses, or does not answer within the request
+    /// timeout, that is logged, and the release goes on in the background.
     ///
     /// # Cancel safety
     ///

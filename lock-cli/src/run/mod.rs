@@ -20,7 +20,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use lock_any::{Client, Config, ErrorKind, Guard, LockAdmin, Loss};
+use lock_any::{Client, Config, Guard, LockAdmin, Loss};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 pub(crate) use self::{group::launch, supervisor::supervise};
@@ -129,11 +129,7 @@ async fn hold(
             }
         }
     }
-    match guard.release().await {
-        Err(error) if error.kind() == ErrorKind::Lost => return Err(error.into()),
-        Err(error) => text::complain(&error.to_string()),
-        Ok(()) => {}
-    }
+    guard.release().await?;
     Ok(outcome)
 }
 

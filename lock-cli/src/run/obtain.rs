@@ -28,6 +28,7 @@ pub(super) async fn with_lock(
         signal = signals.interruption() => Err(signal),
         never = progress::show(&client, &claim.name) => match never {},
     };
+    let was_granted = matches!(granted, Ok(Ok(_)));
     let outcome = match granted {
         Ok(Ok(guard)) => {
             if claim.verbose {
@@ -46,7 +47,14 @@ pub(super) async fn with_lock(
         Err(signal) => Ok(Outcome::Interrupted(signal)),
     };
     // Whatever a server that is slow to answer still has of ours, it will expire.
-    let _ = tokio::time::timeout(Duration::from_secs(1), client.close()).await;
+    let closed = tokio::time::timeout(Duration::from_secs(1), client.close()).await;
+    let is_unconfirmed = was_granted && outcome.is_ok() && !matches!(closed, Ok(Ok(())));
+    if let Some(failure) = client.last_failure().filter(|_| is_unconfirmed) {
+        text::complain(&format!(
+            "lock {:?} may stay taken until its TTL is over: {failure}",
+            claim.name
+        ));
+    }
     outcome
 }
 

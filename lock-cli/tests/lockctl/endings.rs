@@ -186,3 +186,17 @@ fn durations_near_the_largest_instant_wait_as_any_other() {
         }
     });
 }
+
+#[test]
+fn release_that_gets_no_answer_is_reported_and_the_status_is_the_commands() {
+    kit(Backend::Redis).run(async |kit| {
+        let (far, proxy) = kit.proxied();
+        let url = far.url("ttl=1h&request_timeout=2s");
+        let mut run = Run::start(&mut lockctl(&url, "run -w 1h a", "echo ready; read _; exit 7"));
+        run.process.expect("ready");
+        proxy.cut();
+        run.process.say("");
+        let (code, said) = run.outcome().await;
+        assert!(code == 7 && said.contains("may stay taken until its TTL"), "{code} {said}");
+    });
+}

@@ -203,20 +203,26 @@ impl Release for Hold {
         let (confirmation, mut confirmed) = oneshot::channel();
         self.give_back(Some(confirmation));
         let client = &self.client;
-        let outcome = match confirmed.try_recv() {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                client.started()?;
-                match timeout(client.settings.request_timeout, confirmed).await {
-                    Ok(Ok(outcome)) => outcome,
-                    _ => Err(client.sessions.no_answer()),
-                }
+        let confirm = async {
+            if let Ok(outcome) = confirmed.try_recv() {
+                return outcome;
+            }
+            client.started()?;
+            match timeout(client.settings.request_timeout, confirmed).await {
+                Ok(Ok(outcome)) => outcome,
+                _ => Err(client.sessions.no_answer()),
             }
         };
-        outcome.map_err(|error| match error.kind() {
-            ErrorKind::Lost => Loss::Revoked.error(&self.name),
-            _ => client.about(&self.name, error.context("the release is unconfirmed")),
-        })
+        match confirm.await {
+            Err(error) if error.kind() == ErrorKind::Lost => Err(Loss::Revoked.error(&self.name)),
+            // The work was done under the lock. An error would have the caller do it again.
+            Err(error) => {
+                let (server, name) = (&*client.server, &*self.name);
+                tracing::warn!(server, ?name, %error, "the release is unconfirmed");
+                Ok(())
+            }
+            Ok(()) => Ok(()),
+        }
     }
 }
 

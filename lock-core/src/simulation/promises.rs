@@ -208,14 +208,27 @@ fn timeout_without_a_server_is_unavailable_on_time_and_leaves_nothing() {
 }
 
 #[test]
-fn unanswered_release_goes_on_in_the_background() {
+fn release_that_gets_no_answer_succeeds_and_goes_on_in_the_background() {
     on_each_server(async |world| {
         let ((client, link), other) = (world.connect().await, world.client().await);
         let (holder, witness) = (client.lock("a").await.unwrap(), client.lock("b").await.unwrap());
         link.fail_for(Outage::Refused, REQUEST_TIMEOUT + ms(1));
-        assert_eq!(holder.release().await.unwrap_err().kind(), ErrorKind::Unavailable);
+        let start = Instant::now();
+        holder.release().await.unwrap();
+        assert_eq!(start.elapsed(), REQUEST_TIMEOUT);
         drop(other.lock_timeout("a", ms(1000)).await.unwrap());
         witness.release().await.unwrap();
+    });
+}
+
+#[test]
+fn guard_that_held_to_the_end_is_released_though_its_session_ends_meanwhile() {
+    on_each_server(async |world| {
+        let (client, link) = world.connect().await;
+        let guard = client.lock("a").await.unwrap();
+        link.cut();
+        sleep(guard.valid_for() - ms(1)).await;
+        guard.release().await.unwrap();
     });
 }
 

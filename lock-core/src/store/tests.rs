@@ -140,7 +140,8 @@ async fn release_that_is_refused_is_made_up_for_at_the_next_renewal() {
     let client = world.client().await;
     let guard = client.acquire(Request::new("a")).await.unwrap();
     world.store().refuses_deletes = true;
-    assert_eq!(guard.release().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+    guard.release().await.unwrap();
+    assert_eq!(client.0.last_failure().unwrap().kind(), ErrorKind::PermissionDenied);
     world.store().refuses_deletes = false;
     sleep(TTL / 6).await;
     assert_eq!(world.store().keys().len(), 1);
