@@ -35,5 +35,5 @@ pub use config::{Config, connect};
 pub use lock_core::{
     DistributedLock, DistributedLockExt, Election, Error, ErrorKind, Fairness, Guard, Health,
     Holder, LockAdmin, Loss, MemoryLock, MemoryServer, Mode, Options, Owner, Prefixed, Release,
-    Request, Result, Revoker, Status, Token, async_trait,
+    Request, Result, Revoker, Status, Token, async_trait, parse_duration,
 };

@@ -131,6 +131,7 @@ pub(crate) struct Claim {
     #[arg(long)]
     pub(crate) verbose: bool,
     /// The lock
+    #[arg(value_parser = name_to_take)]
     pub(crate) name: String,
 }
 
@@ -222,16 +223,17 @@ impl Claim {
     }
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    number
-        .or_else(|| humantime::parse_duration(text).ok())
-        .ok_or("expected seconds, such as 5 or 0.5")
+/// A number alone is seconds, as in `flock`.
+fn seconds(text: &str) -> Result<Duration, String> {
+    match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds)
+            .map_err(|_| "expected seconds, such as 5 or 0.5".to_owned()),
+        Err(_) => duration(text),
+    }
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .map_err(|error| format!("expected a duration with a unit, such as 90s or 1h30m ({error})"))
+    lock_any::parse_duration(text).map_err(|error| error.to_string())
 }
 
 fn above_zero(text: &str) -> Result<Duration, String> {
@@ -239,4 +241,16 @@ fn above_zero(text: &str) -> Result<Duration, String> {
         Ok(Duration::ZERO) => Err("it would end the command as it starts".to_owned()),
         parsed => parsed,
     }
+}
+
+/// A line ending or a byte order mark that an env file has left on a name would make it another lock.
+fn name_to_take(text: &str) -> Result<String, &'static str> {
+    let is_invisible = |c: char| c.is_whitespace() || c == '\u{feff}';
+    if text.starts_with(is_invisible) || text.ends_with(is_invisible) {
+        return Err(
+            "the name starts or ends with white space, which would make it another lock than the \
+             same name without; if it comes from a file, check that for CRLF line endings",
+        );
+    }
+    Ok(text.to_owned())
 }

@@ -21,6 +21,7 @@
 
 mod acquire_all;
 pub mod driver;
+mod duration;
 mod engine;
 mod error;
 mod guard;
@@ -47,6 +48,7 @@ mod wrap;
 
 /// The attribute that an `impl DistributedLock` needs.
 pub use async_trait::async_trait;
+pub use duration::parse_duration;
 pub use error::{Error, ErrorKind, Result};
 pub use guard::{Guard, Release, Revoker};
 pub use health::Health;

@@ -54,8 +54,10 @@ fn urls_are_taken_as_people_type_them() {
     ] {
         assert_eq!(typed.parse::<Config>().unwrap().to_string(), meant);
     }
-    let settings =
-        parse("etcd://h?TTL=1.5S&Fairness=UNFAIR&request_timeout=2M&").unwrap().settings().clone();
+    let settings = parse("etcd://h?TTL=1.5S&Fairness=UNFAIR&request_timeout=2MIN&")
+        .unwrap()
+        .settings()
+        .clone();
     assert_eq!(settings.ttl, Duration::from_millis(1500));
     assert_eq!(settings.request_timeout, Duration::from_secs(120));
     assert!(format!("{settings:?}").contains("fairness: Unfair"));
@@ -104,6 +106,8 @@ fn errors_name_the_cause() {
         ("memory://h", "takes no host"),
         ("etcd://h?tll=3s", "unknown setting \"tll\""),
         ("etcd://h?ttl=10", "\"ttl=10\": expected a duration with a unit"),
+        ("etcd://h?ttl=10M", "minutes or months"),
+        ("redis://h?recovery_wait=1M", "minutes or months"),
         ("etcd://h?ttl=0s", "out of range"),
         ("etcd://h?ttl=1s&ttl=2s", "given twice"),
         ("etcd://h?namespace=a/b", "no namespace"),

@@ -16,6 +16,34 @@ fn lock_that_would_exclude_nobody_is_refused() {
     assert!(output_of(&mut lockctl("", "completions bash", "")).contains("--min-hold"));
 }
 
+#[test]
+fn name_with_white_space_at_either_end_is_not_taken_and_can_still_be_released() {
+    kit(Backend::Sqlite).run(async |kit| {
+        let (url, client) = (kit.url(""), kit.client("").await);
+        for name in ["deploy\r", "deploy ", " deploy", "deploy\n", "\u{feff}deploy", "deploy\u{a0}"]
+        {
+            for words in ["run -c true", "acquire --keep-for 1h"] {
+                let (code, said) = outcome(lockctl(&url, words, "").arg(name));
+                assert!(code == 2 && said.contains("white space"), "{name:?}: {code} {said}");
+            }
+            let guard = client.try_lock(name).await.unwrap().expect("lockctl has taken it");
+            output_of(lockctl(&url, &format!("release --token {}", guard.token()), "").arg(name));
+        }
+        output_of(lockctl(&url, "run -c true", "").arg("nightly report"));
+    });
+}
+
+#[test]
+fn flags_read_durations_as_urls_do() {
+    kit(Backend::Sqlite).run(async |kit| {
+        for words in ["acquire a --keep-for", "run a -c true --max-hold", "run a -c true -w"] {
+            let (code, said) = outcome(lockctl(&kit.url(""), words, "").arg("10M"));
+            assert!(code == 2 && said.contains("minutes or months"), "{words}: {code} {said}");
+        }
+        output_of(&mut lockctl(&kit.url(""), "run a -w 60\r --max-hold 10MIN\r -c true", ""));
+    });
+}
+
 fn try_odd_command_lines(count: usize) {
     const WORDS: &str = "run status list release doctor completions bash -n -w -E -s --permits --note --min-hold --token \
                          --json -- a true 0 -1 1e309 nan 256 0.001 1ms 18446744073709551616 9223372036854775807 - -nw0 \

@@ -10,7 +10,7 @@ use super::{
     shape::{Parts, UrlShape, cut_password},
     tls::Tls,
 };
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, ErrorKind, Options, Result, duration};
 
 /// The `user:password@` of a URL. `Debug` hides the password.
 #[derive(Clone, PartialEq, Eq)]
@@ -116,7 +116,7 @@ impl LockUrl {
     /// As [`setting`](Self::setting), for a duration that is written as `ttl` is.
     pub fn duration(&self, key: &str) -> Result<Option<Duration>> {
         let parse =
-            |value| query::duration(value).map_err(|cure| query::bad_value(key, value, cure));
+            |value| duration::parse(value).map_err(|cure| query::bad_value(key, value, cure));
         self.setting(key).map(parse).transpose()
     }
 

@@ -1,11 +1,11 @@
 //! The `key=value` settings of a URL.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, str::FromStr};
 
 use percent_encoding::percent_decode_str;
 
 use super::password::PasswordSource;
-use crate::{Error, Fairness, Options, Result};
+use crate::{Error, Fairness, Options, Result, duration};
 
 const COMMON_KEYS: [&str; 15] = [
     "ttl",
@@ -57,8 +57,8 @@ impl Query {
             _ if is_known && !is_secret(key) && has_swallowed_a_setting(encoded) => {
                 Err("separate settings with `&`")
             }
-            "ttl" => put(&mut options.ttl, duration(value)),
-            "request_timeout" => put(&mut options.request_timeout, duration(value)),
+            "ttl" => put(&mut options.ttl, duration::parse(value)),
+            "request_timeout" => put(&mut options.request_timeout, duration::parse(value)),
             "fairness" => put(&mut options.fairness, fairness(value)),
             "max_waiters" => put(&mut options.max_waiters, number(value)),
             "thread" => put(&mut options.own_thread, own_thread(value)),
@@ -130,11 +130,6 @@ type Parsed<T> = Result<T, &'static str>;
 
 fn put<T>(setting: &mut Option<T>, value: Parsed<T>) -> Parsed<()> {
     setting.replace(value?).map_or(Ok(()), |_| Err(GIVEN_TWICE))
-}
-
-pub(super) fn duration(value: &str) -> Parsed<Duration> {
-    humantime::parse_duration(&value.to_ascii_lowercase())
-        .map_err(|_| "expected a duration with a unit, such as 10s, 1500ms or 2m")
 }
 
 fn number<T: FromStr>(value: &str) -> Parsed<T> {
