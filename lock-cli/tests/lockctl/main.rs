@@ -3,6 +3,7 @@
 mod commands;
 mod endings;
 mod hosts;
+mod psql;
 mod released;
 mod terminal;
 mod usage;

@@ -7,7 +7,7 @@ use lock_core::{
 
 use crate::{
     config::invalid,
-    ssl_mode::{self, SslMode},
+    ssl_mode::{self, Defaults, SslMode},
 };
 
 pub(super) const PORT: u16 = 3306;
@@ -56,7 +56,7 @@ impl Config {
             [] if url.setting("table").is_some_and(|table| table.contains('.')) => None,
             _ => return Err(invalid("name one database after the host, as in /shop")),
         };
-        let (ssl_mode, tls) = ssl_mode::parse(url, None)?;
+        let (ssl_mode, tls) = ssl_mode::parse(url, &Defaults::default())?;
         Ok(Self { url: url.clone(), hosts, database, ssl_mode, tls })
     }
 }

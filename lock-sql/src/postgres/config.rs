@@ -10,7 +10,7 @@ use tokio_postgres::config::ChannelBinding;
 
 use crate::{
     config::invalid,
-    ssl_mode::{self, SslMode},
+    ssl_mode::{self, Defaults, SslMode},
 };
 
 pub(super) const PORT: u16 = 5432;
@@ -62,7 +62,11 @@ pub(super) struct Config {
 
 impl Config {
     pub(super) fn new(url: &LockUrl) -> Result<Self> {
-        let (ssl_mode, mut tls) = ssl_mode::parse(url, variable("PGSSLMODE").as_deref())?;
+        let (ssl_mode, mut tls) = ssl_mode::parse(url, &tls_defaults())?;
+        // A URL with the common TLS settings is not one that psql takes.
+        if ssl_mode >= SslMode::VerifyCa && url.tls().is_none() {
+            refuse_revocation_lists()?;
+        }
         let mut hosts = hosts(url)?;
         if let Some(address) = url.setting("hostaddr") {
             let ([host], false) = (&hosts[..], address.contains(',')) else {
@@ -87,12 +91,14 @@ impl Config {
         if let Some(options) = url.setting("options") {
             login.options(options);
         }
-        login.channel_binding(match url.setting("channel_binding") {
-            Some("disable") => ChannelBinding::Disable,
-            None | Some("prefer") => ChannelBinding::Prefer,
-            Some("require") => ChannelBinding::Require,
-            Some(_) => return Err(invalid("channel_binding is disable, prefer or require")),
-        });
+        login.channel_binding(
+            match url.setting("channel_binding").or(variable("PGCHANNELBINDING").as_deref()) {
+                Some("disable") => ChannelBinding::Disable,
+                None | Some("prefer") => ChannelBinding::Prefer,
+                Some("require") => ChannelBinding::Require,
+                Some(_) => return Err(invalid("channel_binding is disable, prefer or require")),
+            },
+        );
         Ok(Self { url: url.clone(), hosts, ssl_mode, tls, login })
     }
 
@@ -131,6 +137,32 @@ fn hosts(url: &LockUrl) -> Result<Vec<Host>> {
         host.port = *port;
     }
     Ok(hosts)
+}
+
+fn tls_defaults() -> Defaults {
+    let required = variable("PGREQUIRESSL").filter(|flag| flag.starts_with('1'));
+    Defaults {
+        mode: variable("PGSSLMODE").or(required.map(|_| "require".to_owned())),
+        authority: variable("PGSSLROOTCERT").or_else(|| file_in_home("root.crt")),
+    }
+}
+
+/// psql would refuse a certificate that one of them revokes.
+fn refuse_revocation_lists() -> Result<()> {
+    let list =
+        variable("PGSSLCRL").or(variable("PGSSLCRLDIR")).or_else(|| file_in_home("root.crl"));
+    list.map_or(Ok(()), |list| {
+        Err(invalid(format!(
+            "psql checks the server against the revocation list {list:?}, which lock-any cannot; to \
+             connect without it, add tls=true"
+        )))
+    })
+}
+
+/// The path of a file in `~/.postgresql`, if it exists.
+fn file_in_home(name: &str) -> Option<String> {
+    let file = env::home_dir()?.join(".postgresql").join(name);
+    file.exists().then(|| file.display().to_string())
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -146,6 +146,7 @@ pub(super) async fn each_ssl_mode_checks_what_it_says(
         (format!("{verify_full}&{ours}"), "127.0.0.1", true),
         (format!("{verify_full}&{ours}"), "localhost", false),
         (format!("{verify_full}&{ours}&server_name=127.0.0.1"), "localhost", true),
+        (verify_ca.clone(), "127.0.0.1", false),
         (verify_full, "127.0.0.1", false),
         ("tls=true".to_owned(), "127.0.0.1", false),
         ("ssl_cert_reqs=none".to_owned(), "localhost", true),

@@ -1,0 +1,54 @@
+//! `lockctl` never accepts a server that `psql` refuses, given the same URL and environment.
+
+use std::sync::Arc;
+
+use lock_testkit::{Setup, support::Certificates};
+
+use super::*;
+
+#[test]
+fn tls_is_no_weaker_than_that_of_psql() {
+    let (ours, theirs) = (Arc::new(Certificates::generate()), Certificates::generate());
+    let servers = Setup::new(Backend::Postgres).tls(ours.clone(), false).start();
+    let files = [ours.file("ca.crt"), theirs.file("ca.crt")];
+    let [right, wrong] = files.each_ref().map(|file| file.to_str().unwrap());
+    let in_home = |file: &str, name: &str| {
+        let home = TempDir::new().unwrap();
+        fs::create_dir(home.path().join(".postgresql")).unwrap();
+        fs::copy(file, home.path().join(".postgresql").join(name)).unwrap();
+        home
+    };
+    let homes = [in_home(right, "unused"), in_home(right, "root.crt"), in_home(wrong, "root.crt")];
+    let [empty, right_home, wrong_home] =
+        homes.each_ref().map(|home| home.path().to_str().unwrap());
+
+    let (require, verify_ca, verify_full) =
+        ("sslmode=require", "sslmode=verify-ca", "sslmode=verify-full");
+    let named_right = format!("{require}&sslrootcert={right}");
+    // The settings, the environment, and what `lockctl` must say if it is to refuse.
+    let cases: [(_, &[_], _); _] = [
+        (require, &[], None),
+        (require, &[("PGSSLROOTCERT", right)], None),
+        (require, &[("PGSSLROOTCERT", wrong)], Some("certificate")),
+        (require, &[("HOME", right_home)], None),
+        (require, &[("HOME", wrong_home)], Some("certificate")),
+        (&named_right, &[("HOME", wrong_home), ("PGSSLROOTCERT", wrong)], None),
+        ("", &[("PGSSLMODE", "require"), ("HOME", wrong_home)], Some("certificate")),
+        ("", &[("PGREQUIRESSL", "1"), ("HOME", wrong_home)], Some("certificate")),
+        (verify_ca, &[("HOME", right_home)], None),
+        (verify_ca, &[("SSL_CERT_FILE", right)], Some("own authority")),
+        (verify_full, &[("HOME", wrong_home), ("SSL_CERT_FILE", right)], Some("certificate")),
+        ("sslmode=require&sslrootcert=system", &[], Some("needs sslmode=verify-full")),
+        (verify_ca, &[("PGSSLROOTCERT", "system"), ("SSL_CERT_FILE", right)], Some("verify-full")),
+        ("sslrootcert=system", &[("SSL_CERT_FILE", right), ("HOME", wrong_home)], None),
+        (verify_full, &[("HOME", right_home), ("PGSSLCRL", "/revoked.crl")], Some("revocation")),
+    ];
+    for (settings, environment, refusal) in cases {
+        let mut list = Command::new(LOCKCTL);
+        list.env_clear().env("HOME", empty).envs(environment.iter().copied());
+        list.args(["list", "--url", &with_defaults(&format!("{}?{settings}", servers.url()))]);
+        let (code, said) = outcome(&mut list);
+        let is_expected = refusal.map_or(code == 0, |words| code != 0 && said.contains(words));
+        assert!(is_expected, "{settings} with {environment:?}: {code} {said}");
+    }
+}
