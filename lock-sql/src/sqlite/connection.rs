@@ -17,6 +17,7 @@ use super::{
     claim::Claim,
     clock::{Clock, boot_id},
     error::{classify, of_io},
+    location,
 };
 use crate::{
     config::invalid,
@@ -27,6 +28,8 @@ use crate::{
 
 pub(super) struct Config {
     pub(super) path: PathBuf,
+    /// As the URL has it.
+    pub(super) typed_path: PathBuf,
     pub(super) may_create: bool,
     pub(super) table: Arc<Table>,
     pub(super) timeouts: Timeouts,
@@ -95,12 +98,14 @@ impl Connection {
         let (Config { path, table, .. }, boot) = (config, boot_id()?);
         let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         flags.set(OpenFlags::SQLITE_OPEN_CREATE, config.may_create);
+        location::refuse_missing_slash(&config.typed_path)?;
         // SQLite has one message for all the reasons why it cannot open a file.
         let needed = path.parent().filter(|_| config.may_create).unwrap_or(path);
         fs::metadata(needed).map_err(|error| of_io(&format!("{needed:?}"), error))?;
         if path.is_dir() {
             return Err(invalid(format!("{path:?} is a directory; name a file in it")));
         }
+        location::check(path)?;
         let db = rusqlite::Connection::open_with_flags(path, flags).map_err(classify)?;
         let claim = Claim::take(path)?;
         db.busy_timeout(Duration::ZERO).map_err(classify)?;

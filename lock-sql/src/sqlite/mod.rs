@@ -4,6 +4,7 @@ mod claim;
 mod clock;
 mod connection;
 mod error;
+mod location;
 
 use std::{path, sync::Arc};
 
@@ -70,6 +71,7 @@ impl Backend for SqliteBackend {
             // So that a later change of directory does not change the file.
             path: path::absolute(url.path())
                 .map_err(|error| Error::from_cause(ErrorKind::InvalidInput, error))?,
+            typed_path: url.path().into(),
             may_create,
             table: table.clone(),
             timeouts: Timeouts::new(settings, settings.ttl),

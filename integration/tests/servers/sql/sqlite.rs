@@ -138,12 +138,29 @@ fn urls_name_a_file_and_bad_ones_say_why() {
             (format!("sqlite://{folder}/new.db?mode=rw"), "No such file"),
             (format!("sqlite://{folder}/notes"), "not a database"),
             (format!("sqlite://{folder}"), "is a directory"),
+            (format!("sqlite:/{folder}/locks.db"), "looks absolute"),
             ("sqlite::memory:".to_owned(), "would exclude nobody"),
             ("sqlite://".to_owned(), "name a file"),
         ] {
             refusal(kit, url, ErrorKind::InvalidInput, cause).await;
         }
         assert_eq!(fs::read_to_string(format!("{folder}/notes")).unwrap(), text);
+    });
+}
+
+#[test]
+fn symbolic_link_reaches_the_same_locks_and_a_hard_link_is_refused() {
+    new_file().run(async |kit| {
+        let (file, _holder) = (path(kit), kit.client("").await.lock("a").await.unwrap());
+        let url_of = |name| kit.url("").replace("locks.db", name);
+        std::os::unix::fs::symlink(&file, file.with_file_name("soft.db")).unwrap();
+        assert!(
+            kit.connect(url_of("soft.db")).await.unwrap().try_lock("a").await.unwrap().is_none()
+        );
+        fs::hard_link(&file, file.with_file_name("hard.db")).unwrap();
+        for name in ["hard.db", "locks.db"] {
+            refusal(kit, url_of(name), ErrorKind::InvalidInput, "hard links").await;
+        }
     });
 }
 
