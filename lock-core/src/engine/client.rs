@@ -171,7 +171,9 @@ impl Client {
             if self.settings.own_thread { ClientRuntime::on_own_thread()? } else { callers };
         Ok(self.tasks.get_or_init(|| {
             let (queues, sessions) = (self.queues.clone(), self.sessions.clone());
-            let executor = Executor::start(runtime);
+            let closing = queues.clone();
+            let executor =
+                Executor::start(runtime, move |panic| drop(closing.close(&panic_reason(panic))));
             let session_task = SessionTask {
                 queues: queues.clone(),
                 sessions: sessions.clone(),
@@ -216,7 +218,12 @@ impl SessionTask {
     async fn run(mut self) {
         match AssertUnwindSafe(self.until_closed()).catch_unwind().await {
             Ok(outcome) => self.outcome = Some(outcome),
-            Err(panic) => drop(self.queues.close(&panic_reason(&*panic))),
+            Err(panic) => {
+                self.queues.close(&panic_reason(&*panic));
+                // The guards have ended, so others need not wait for the TTL.
+                let close = self.sessions.close(self.request_timeout / 2);
+                let _ = AssertUnwindSafe(close).catch_unwind().await;
+            }
         }
     }
 

@@ -24,6 +24,8 @@ pub(crate) struct Data {
     pub(crate) items: BTreeMap<String, Item>,
     pub(crate) max_value: usize,
     pub(crate) refuses_deletes: bool,
+    /// The next request that starts with this panics.
+    pub(crate) panics_in: Option<&'static str>,
     pub(super) defect: Option<Defect>,
     /// How much faster its clock runs than the clients'.
     pub(super) clock_rate: f64,
@@ -39,6 +41,7 @@ impl Data {
             items: BTreeMap::new(),
             max_value: 1 << 18,
             refuses_deletes: false,
+            panics_in: None,
             defect: None,
             clock_rate: 1.0,
             tick,
@@ -93,6 +96,8 @@ pub(super) struct FakeStore {
 
 impl FakeStore {
     async fn call<T>(&self, request: &str, serve: impl FnOnce(&mut Data) -> T) -> Result<T> {
+        let panics = self.data.lock().panics_in.take_if(|start| request.starts_with(*start));
+        assert!(panics.is_none(), "trouble in the store");
         self.link.round_trip(request, async { Ok(serve(&mut self.data.lock())) }).await
     }
 

@@ -171,3 +171,21 @@ async fn record_that_cannot_be_read_blocks_its_name_and_says_so() {
     assert!(error.to_string().contains("\"locks/locks/a\" is not a record"), "{error}");
     assert_eq!(client.list("").await.unwrap(), ["a"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn panic_in_a_store_closes_the_client_and_frees_its_locks_before_the_ttl() {
+    // In a name's task, in a renewal, and in the work that follows a renewal.
+    for request in ["swap locks/locks/b", "swap locks/sessions/", "read locks/locks/a"] {
+        let world = World::new(Kind::STORE);
+        let client = world.client().await;
+        let guard = client.acquire(Request::new("a")).await.unwrap();
+        world.store().panics_in = Some(request);
+        let _ = timeout(TTL / 5, client.acquire(Request::new("b"))).await;
+        assert_eq!(timeout(TTL / 5, guard.lost()).await, Ok(Loss::Closed), "{request}");
+        let error = client.acquire(Request::new("c")).await.unwrap_err();
+        assert!(error.to_string().ends_with("panicked: trouble in the store"), "{error}");
+        sleep(TTL / 3).await;
+        let other = world.client().await;
+        drop(other.acquire(Request::new("a").with_timeout(ms(0))).await.expect(request));
+    }
+}

@@ -1,7 +1,7 @@
 //! Sends operations that arrive together in one request. None is held back to fill one: a
 //! batch is what has piled up by the time that there is room for another.
 
-use std::{iter, panic::AssertUnwindSafe, sync::Arc};
+use std::{iter, sync::Arc};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Mutex, mpsc, oneshot};
@@ -36,13 +36,7 @@ impl<Op: Send + 'static, Out: Send + 'static> Batcher<Op, Out> {
     where
         F: Future<Output = Result<Vec<Result<Out>>>> + Send + 'static,
     {
-        let send: Arc<Sender<Op, Out>> = Arc::new(move |ops| {
-            let panicked = |_| Err(Error::unavailable("the client crate panicked"));
-            AssertUnwindSafe(send(ops))
-                .catch_unwind()
-                .map(move |sent| sent.unwrap_or_else(panicked))
-                .boxed()
-        });
+        let send: Arc<Sender<Op, Out>> = Arc::new(move |ops| send(ops).boxed());
         let (queue, queued) = mpsc::unbounded_channel::<(Op, Reply<Out>)>();
         let calls = Arc::new(());
         for queued in iter::repeat_n(Arc::new(Mutex::new(queued)), max_in_flight) {
@@ -119,10 +113,9 @@ mod tests {
 
     use super::*;
 
-    /// Each answer is the size of its batch. An operation of 0 panics, and one of 1 hangs.
+    /// Each answer is the size of its batch. An operation of 1 hangs.
     fn batcher(max_in_flight: usize) -> Batcher<u8, usize> {
         Batcher::spawn(max_in_flight, 4, async |ops: Vec<u8>| {
-            assert!(!ops.contains(&0));
             if ops.contains(&1) {
                 sleep(Duration::MAX).await
             } else {
@@ -142,11 +135,10 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn batcher_outlives_a_panic_and_a_batch_that_nobody_waits_for() {
+    async fn batcher_outlives_a_batch_that_nobody_waits_for() {
         for (batcher, second) in
             [1, 2].map(|in_flight| (batcher(in_flight), Duration::from_secs(1)))
         {
-            assert!(batcher.call(0).await.is_err());
             assert!(timeout(second, batcher.call(1)).await.is_err());
             assert_eq!(timeout(second, batcher.call(2)).await.unwrap().unwrap(), 1);
         }

@@ -10,6 +10,7 @@
 //! `64 names` on Redis is slower, by a fifth, since it no longer spreads over the cores.
 
 use std::{
+    any::Any,
     collections::VecDeque,
     future::poll_fn,
     mem,
@@ -38,7 +39,8 @@ tokio::task_local! {
 /// Runs `job` in the background, in the task that also runs the calling client's entries. That is
 /// faster than `tokio::spawn`, which it falls back to outside a call from the engine.
 ///
-/// The job must not block, and must come to an end once its session has been dropped.
+/// The job must not block, and must come to an end once its session has been dropped. If it panics,
+/// the client is closed.
 pub fn spawn(job: impl Future<Output = ()> + Send + 'static) {
     match CURRENT.try_with(Weak::upgrade) {
         Ok(Some(executor)) => Executor(executor).spawn(job),
@@ -67,10 +69,14 @@ struct Inner {
 }
 
 impl Executor {
-    pub(crate) fn start(runtime: ClientRuntime) -> Self {
+    /// `on_panic` is told of each job that panics.
+    pub(crate) fn start(
+        runtime: ClientRuntime,
+        on_panic: impl Fn(&Panic) + Send + 'static,
+    ) -> Self {
         Self(Arc::new_cyclic(|this| {
             let jobs = Arc::<Mutex<Jobs>>::default();
-            let work = CURRENT.scope(this.clone(), Worker(jobs.clone()).work());
+            let work = CURRENT.scope(this.clone(), Worker(jobs.clone()).work(on_panic));
             let task = AbortOnDrop(runtime.handle().spawn(work).abort_handle());
             Inner { runtime, jobs, _task: task }
         }))
@@ -110,6 +116,7 @@ impl Executor {
     }
 }
 
+type Panic = dyn Any + Send;
 type Queue = VecDeque<Arc<Job>>;
 
 /// No future is polled or dropped while this is locked, since either may wake a job.
@@ -143,16 +150,18 @@ impl Job {
     }
 
     /// A job that panics is dropped, as a task would be.
-    fn run(self: Arc<Self>) {
+    fn run(self: Arc<Self>) -> Result<(), Box<Panic>> {
         self.queued.swap(false, SeqCst);
         let (waker, mut future) = (Waker::from(self.clone()), self.future.lock());
         let poll = || future.as_mut().map(|f| f.poll_unpin(&mut Context::from_waker(&waker)));
-        if let Ok(Some(Poll::Ready(()))) | Err(_) = catch_unwind(AssertUnwindSafe(poll)) {
+        let outcome = catch_unwind(AssertUnwindSafe(poll));
+        if let Ok(Some(Poll::Ready(()))) | Err(_) = outcome {
             *future = None;
             let mut jobs = self.jobs.lock();
             jobs.unfinished.remove(&self.key());
             shrink(&mut jobs.unfinished);
         }
+        outcome.map(drop)
     }
 }
 
@@ -177,12 +186,14 @@ impl Wake for Job {
 struct Worker(Arc<Mutex<Jobs>>);
 
 impl Worker {
-    async fn work(self) {
+    async fn work(self, on_panic: impl Fn(&Panic)) {
         let mut round = Queue::new();
         loop {
             poll_fn(|cx| self.next_round(cx, &mut round)).await;
             while let Some(job) = round.pop_front() {
-                job.run();
+                if let Err(panic) = job.run() {
+                    on_panic(&*panic);
+                }
                 consume_budget().await;
             }
             round.shrink_to(4 * BACKLOG_PER_ROUND);
@@ -225,7 +236,7 @@ mod tests {
     use super::*;
 
     fn start() -> Executor {
-        Executor::start(ClientRuntime::current().unwrap())
+        Executor::start(ClientRuntime::current().unwrap(), |_| {})
     }
 
     #[tokio::test]
