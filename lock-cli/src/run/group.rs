@@ -1,12 +1,6 @@
 //! The command, in a process group of its own so that its children can be ended with it.
 
-use std::{
-    ffi::OsString,
-    io,
-    os::unix::process::CommandExt,
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::{ffi::OsString, io, os::unix::process::CommandExt, process::Command, time::Duration};
 
 use lock_any::Guard;
 use nix::{
@@ -18,7 +12,10 @@ use nix::{
     unistd::{Pid, getpgrp},
 };
 use rustix::process::WaitOptions;
-use tokio::{task::spawn_blocking, time::sleep};
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
 
 use super::{
     helper::helper, orphans, supervisor::Supervisor, survivors::Survivors, terminal::Terminal,
@@ -108,11 +105,12 @@ impl Group {
     }
 
     /// It may take up to `limit` to find out whether the command has got the signal already.
-    pub(super) async fn forward(&mut self, signal: Signal, limit: Duration) {
+    pub(super) async fn forward(&mut self, signal: Signal, received: Instant, limit: Duration) {
         self.has_had_term |= signal == SIGTERM;
         match signal {
             SIGCHLD => self.reap_orphans(),
-            SIGTERM | SIGINT | SIGHUP | SIGQUIT if self.witness.also_got(signal, limit).await => {}
+            SIGTERM | SIGINT | SIGHUP | SIGQUIT
+                if self.witness.also_got(signal, received, limit).await => {}
             SIGCONT => self.parked = true,
             // Nobody waits for its effect, so a refusal is not worth a message.
             SIGWINCH => self.signal(signal),
@@ -171,7 +169,7 @@ impl Group {
         let start = Instant::now();
         // A TERM for every process may have reached the command before the witness.
         let limit = if number == SIGTERM as u8 { grace / 2 } else { Duration::ZERO };
-        let has_had_term = self.has_had_term || self.witness.also_got(SIGTERM, limit).await;
+        let has_had_term = self.has_had_term || self.witness.also_got(SIGTERM, start, limit).await;
         let grace = grace.saturating_sub(start.elapsed());
         if has_had_term { self.kill_after(grace).await } else { self.terminate(grace).await }
     }

@@ -207,7 +207,7 @@ async fn watch(
             () = sleep((left - grace).min(grace / 2)) => {}
             _ = ticks.tick() => group.tidy(),
             _ = guard.lost() => {}
-            signal = signals.next() => group.forward(signal, grace / 2).await,
+            (signal, received) = signals.next() => group.forward(signal, received, grace / 2).await,
         }
     }
 }

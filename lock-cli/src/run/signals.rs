@@ -4,14 +4,14 @@
 use std::{fmt::Display, fs, io, sync::Arc, thread};
 
 use nix::sys::signal::{SigSet, Signal, Signal::*, raise};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 
 const CAUGHT: [Signal; 11] = [
     SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH, SIGTSTP, SIGCONT,
     SIGCHLD,
 ];
 
-pub(super) struct Signals(mpsc::UnboundedReceiver<Signal>);
+pub(super) struct Signals(mpsc::UnboundedReceiver<(Signal, Instant)>);
 
 impl Signals {
     /// Must be called before any other thread starts, so that all inherit the mask.
@@ -22,13 +22,16 @@ impl Signals {
         // With SIGTTOU blocked, a process in the background may take the terminal back.
         (caught | SIGTTOU).thread_block()?;
         let (sender, signals) = mpsc::unbounded_channel();
-        thread::spawn(
-            move || while caught.wait().is_ok_and(|signal| sender.send(signal).is_ok()) {},
-        );
+        thread::spawn(move || {
+            while let Ok(signal) = caught.wait()
+                && sender.send((signal, Instant::now())).is_ok()
+            {}
+        });
         Ok(Self(signals))
     }
 
-    pub(super) async fn next(&mut self) -> Signal {
+    /// The next signal, and when it was received.
+    pub(super) async fn next(&mut self) -> (Signal, Instant) {
         match self.0.recv().await {
             Some(signal) => signal,
             None => std::future::pending().await,
@@ -38,7 +41,7 @@ impl Signals {
     /// Waits for a signal that would end a process, and lets Ctrl-Z act as usual meanwhile.
     pub(super) async fn interruption(&mut self) -> Signal {
         loop {
-            match self.next().await {
+            match self.next().await.0 {
                 SIGTSTP => act_by_default(SIGTSTP),
                 SIGCHLD => super::orphans::reap(&[]),
                 SIGWINCH | SIGCONT => {}

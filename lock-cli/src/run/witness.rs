@@ -40,11 +40,18 @@ impl Witness {
         Some(Pid::from_raw(self.process.as_ref()?.id().cast_signed()))
     }
 
-    pub(super) async fn also_got(&mut self, signal: Signal, limit: Duration) -> bool {
+    /// Whether the witness has got the signal that `lockctl` got at `received`. One that it got much
+    /// earlier was sent to it alone.
+    pub(super) async fn also_got(
+        &mut self,
+        signal: Signal,
+        received: Instant,
+        limit: Duration,
+    ) -> bool {
         let start = Instant::now();
         loop {
             self.look();
-            if self.seen.remove(&signal).is_some() {
+            if self.seen.remove(&signal).is_some_and(|seen| received < seen + MAX_AGE) {
                 return true;
             }
             if self.process.is_none() || start.elapsed() >= limit.min(SPREAD) {
@@ -54,10 +61,8 @@ impl Witness {
         }
     }
 
-    /// Notes new signals and forgets old ones: a signal that only the witness got must not make a
-    /// later one look as if everyone had.
+    /// Notes new signals.
     pub(super) fn look(&mut self) {
-        self.seen.retain(|_, seen| seen.elapsed() < MAX_AGE);
         let Some(process) = &mut self.process else { return };
         let is_running = matches!(process.try_wait(), Ok(None));
         if is_running && pending(process) == 0 {
@@ -111,8 +116,22 @@ mod tests {
         let mut witness = Witness::start();
         let pid = witness.pid().unwrap();
         let send = async { kill(pid, Signal::SIGTERM).unwrap() };
-        let (also_got, ()) = tokio::join!(biased; witness.also_got(Signal::SIGTERM, SPREAD), send);
+        let (also_got, ()) =
+            tokio::join!(biased; witness.also_got(Signal::SIGTERM, Instant::now(), SPREAD), send);
         assert!(also_got);
-        assert!(!witness.also_got(Signal::SIGTERM, SPREAD).await);
+        assert!(!witness.also_got(Signal::SIGTERM, Instant::now(), SPREAD).await);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn signal_is_dated_by_its_arrival_however_late_it_is_handled() {
+        SigSet::from(Signal::SIGTERM).thread_block().unwrap();
+        let mut witness = Witness::start();
+        for (arrives_after, is_the_same) in [(Duration::ZERO, true), (MAX_AGE, false)] {
+            kill(witness.pid().unwrap(), Signal::SIGTERM).unwrap();
+            witness.look();
+            let received = Instant::now() + arrives_after;
+            sleep(MAX_AGE * 10).await;
+            assert_eq!(witness.also_got(Signal::SIGTERM, received, SPREAD).await, is_the_same);
+        }
     }
 }
