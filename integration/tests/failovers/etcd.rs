@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::common::kit;
 
-crate::quorum!(Etcd);
+crate::quorum!(Setup::new(Backend::Etcd));
 
 /// Every value of the field called `name`, in what `etcdctl --write-out=fields` printed.
 fn fields(output: &str, name: &str) -> Vec<String> {

@@ -12,9 +12,9 @@ mod zookeeper;
 
 /// The tests of every server that has a quorum.
 macro_rules! quorum {
-    ($backend:ident) => {
+    ($setup:expr) => {
         fn three_members() -> lock_testkit::Site {
-            Setup::new(Backend::$backend).members(3).start().into()
+            $setup.members(3).start().into()
         }
 
         lock_testkit::tests!(crate::common::Any, three_members(), faults::cluster:

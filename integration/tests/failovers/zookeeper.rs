@@ -6,7 +6,8 @@ use zookeeper_client::Client;
 
 use crate::common::kit;
 
-crate::quorum!(ZooKeeper);
+// A member is taken for dead after five seconds, so a shorter stall causes no election.
+crate::quorum!(Setup::new(Backend::ZooKeeper).config("syncLimit=25"));
 
 #[test]
 fn holder_on_a_follower_that_is_cut_off_loses_first() {

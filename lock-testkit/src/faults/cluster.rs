@@ -32,18 +32,23 @@ async fn holders_survive(kit: &Kit, after_leader: usize, fault: Fault, repair: F
     // Each picks its member at random, so some are on the one that fails and some are not.
     let mut holders = Vec::new();
     for index in 0..8 {
-        let client = kit.client("").await;
+        // The failure must be detected, and a leader elected, within a third of this.
+        let client = kit.client("ttl=60s").await;
         holders.push((client.lock(&format!("held-{index}")).await.unwrap(), client));
     }
     let mut last_token = holders[0].1.lock("a").await.unwrap().token();
-    for event in [fault, repair] {
-        event(servers, victim);
+    let mut take_turns = async || {
         for (_, client) in &holders {
             let token = soon(client.lock("a")).await.unwrap().token();
             assert!(mem::replace(&mut last_token, token) < token);
         }
-        join_all(holders.iter().map(|(guard, _)| is_renewed(guard))).await;
-    }
+    };
+    fault(servers, victim);
+    tokio::join!(take_turns(), join_all(holders.iter().map(|(guard, _)| is_renewed(guard))));
+    repair(servers, victim);
+    servers.wait_until_serving();
+    take_turns().await;
+    assert!(holders.iter().all(|(guard, _)| guard.is_held()));
 }
 
 pub async fn holders_survive_the_leaders_death(kit: &Kit) {
