@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use crate::{
     Kit, Proxy,
-    kit::{SHORT, SHORT_TTL},
+    kit::{SHORT, TTL},
     wait::{empties, eventually, granted, is_renewed, queued, shows, soon, started},
 };
 
@@ -31,15 +31,16 @@ pub async fn black_holed_holder_loses_before_the_next_grant(kit: &Kit) {
 }
 
 /// This holds whatever the server does about the session, and whether or not requests reach it.
+/// With the short TTL, a stall could end the guards of a broken driver too.
 pub async fn guard_does_not_outlive_a_ttl_without_an_answer(kit: &Kit) {
     let mut holders = Vec::new();
     for (name, outage) in ["cut", "frozen", "deaf"].into_iter().zip(OUTAGES) {
         let (far, proxy) = kit.proxied();
-        let holder = far.client(SHORT).await.lock(name).await.unwrap();
+        let holder = far.client("").await.lock(name).await.unwrap();
         outage(&proxy);
         holders.push((holder, proxy));
     }
-    sleep(SHORT_TTL).await;
+    sleep(TTL).await;
     for (holder, _proxy) in holders {
         assert!(!holder.is_held(), "{holder:?} was renewed without an answer from the server");
     }

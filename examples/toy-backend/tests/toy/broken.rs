@@ -36,10 +36,7 @@ macro_rules! catches {
             #[test]
             #[should_panic(expected = $message)]
             fn is_caught() {
-                // A stall can end a short session, and so hide a defect that would have kept it.
-                for _ in 0..3 {
-                    run(Defect::$defect, $test);
-                }
+                run(Defect::$defect, $test);
             }
 
             #[test]
