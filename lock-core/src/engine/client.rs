@@ -240,7 +240,11 @@ impl SessionTask {
         }
         self.sessions.close(half).await;
         // Once every entry has left, a session that stays behind does no harm.
-        if self.queues.is_empty() { Ok(()) } else { Err(self.sessions.no_answer()) }
+        if self.queues.is_empty() {
+            self.sessions.check_leaves()
+        } else {
+            Err(self.sessions.no_answer())
+        }
     }
 }
 

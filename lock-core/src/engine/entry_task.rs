@@ -375,7 +375,10 @@ impl OnServer<'_> {
                 Ok(removed) if removed || may_have_left => return Ok(()),
                 Ok(_) => return Err(Loss::Revoked.error(&self.task.new.name)),
                 Err(error) if error.is_transient() => may_have_left = true,
-                Err(error) => return Err(error),
+                Err(error) => {
+                    self.task.tasks.sessions.note_refused_leave(&error);
+                    return Err(error);
+                }
             }
             backoff.pause().await;
         }

@@ -39,6 +39,8 @@ pub(super) struct SessionManager {
     /// And when it was.
     last_failure: Mutex<Option<(Error, Instant)>>,
     failure_logged: Mutex<Option<Instant>>,
+    /// The last refusal to remove an entry, and when it was.
+    refused_leave: Mutex<Option<(Error, Instant)>>,
 }
 
 /// For those who use a session.
@@ -53,6 +55,7 @@ impl SessionManager {
             answers: AtomicU64::new(0),
             last_failure: Mutex::default(),
             failure_logged: Mutex::default(),
+            refused_leave: Mutex::default(),
         }
     }
 
@@ -117,6 +120,18 @@ impl SessionManager {
 
     pub(super) fn last_failure(&self) -> Option<Error> {
         self.last_failure.lock().as_ref().map(|(failure, _)| failure.clone())
+    }
+
+    pub(super) fn note_refused_leave(&self, error: &Error) {
+        *self.refused_leave.lock() = Some((error.clone(), Instant::now()));
+    }
+
+    /// Fails if the server has refused to remove an entry that may not have expired yet.
+    pub(super) fn check_leaves(&self) -> Result<()> {
+        match &*self.refused_leave.lock() {
+            Some((error, at)) if at.elapsed() < self.settings.ttl => Err(error.clone()),
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn answers(&self) -> u64 {

@@ -189,3 +189,13 @@ async fn panic_in_a_store_closes_the_client_and_frees_its_locks_before_the_ttl()
         drop(other.acquire(Request::new("a").with_timeout(ms(0))).await.expect(request));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn close_tells_of_a_release_that_was_refused() {
+    let world = World::new(Kind::STORE);
+    let client = world.client().await;
+    let guard = client.acquire(Request::new("a")).await.unwrap();
+    world.store().refuses_deletes = true;
+    guard.release().await.unwrap();
+    assert_eq!(client.close().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+}
