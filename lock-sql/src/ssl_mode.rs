@@ -35,8 +35,8 @@ pub(crate) fn parse(url: &LockUrl, defaults: &Defaults) -> Result<(SslMode, Tls)
     let mut tls = url.tls().cloned().unwrap_or_default();
     let ca = any_of(&["sslrootcert", "ssl-root-cert", "ssl-ca", "sslca"]);
     tls.ca = tls.ca.or(ca.filter(|ca| *ca != "system").map(PathBuf::from));
-    let is_silent_on_authority = ca.is_none() && tls.ca.is_none() && !tls.unverified;
-    let default_ca = defaults.authority.as_deref().filter(|_| is_silent_on_authority);
+    // The common TLS settings mean the same on every backend, whatever the environment says.
+    let default_ca = defaults.authority.as_deref().filter(|_| ca.is_none() && url.tls().is_none());
     let trusts_system = ca.or(default_ca) == Some("system");
     match (any_of(&["sslcert", "ssl-cert"]), any_of(&["sslkey", "ssl-key"])) {
         (Some(cert), Some(key)) => tls.identity = Some((cert.into(), key.into())),

@@ -25,6 +25,7 @@ impl Certificates {
         let (mut authority, key) = params("lock-testkit");
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         write("ca.crt", &authority.self_signed(&key).unwrap().pem());
+        write("ca.key", &key.serialize_pem());
         let issuer = Issuer::new(authority, key);
         for name in ["server", "client"] {
             let (params, key) = params(name);
@@ -33,6 +34,15 @@ impl Certificates {
             write(&format!("{name}.crt"), &certificate);
             write(&format!("{name}.key"), &key);
             write(&format!("{name}.pem"), &(key + &certificate));
+        }
+        certificates
+    }
+
+    /// As [`Self::generate`], but the server's certificate is the authority's own.
+    pub fn generate_self_signed() -> Self {
+        let certificates = Self::generate();
+        for (from, to) in [("ca.crt", "server.crt"), ("ca.key", "server.key")] {
+            fs::copy(certificates.file(from), certificates.file(to)).unwrap();
         }
         certificates
     }

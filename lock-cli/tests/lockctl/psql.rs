@@ -1,4 +1,4 @@
-//! `lockctl` never accepts a server that `psql` refuses, given the same URL and environment.
+//! `lockctl` verifies a server wherever `psql` does, given the same URL and environment.
 
 use std::sync::Arc;
 
@@ -7,8 +7,17 @@ use lock_testkit::{Setup, support::Certificates};
 use super::*;
 
 #[test]
-fn tls_is_no_weaker_than_that_of_psql() {
-    let (ours, theirs) = (Arc::new(Certificates::generate()), Certificates::generate());
+fn server_with_an_authority_is_verified() {
+    is_verified_as_by_psql(Certificates::generate());
+}
+
+#[test]
+fn self_signed_server_is_verified() {
+    is_verified_as_by_psql(Certificates::generate_self_signed());
+}
+
+fn is_verified_as_by_psql(ours: Certificates) {
+    let (ours, theirs) = (Arc::new(ours), Certificates::generate());
     let servers = Setup::new(Backend::Postgres).tls(ours.clone(), false).start();
     let files = [ours.file("ca.crt"), theirs.file("ca.crt")];
     let [right, wrong] = files.each_ref().map(|file| file.to_str().unwrap());
@@ -25,6 +34,7 @@ fn tls_is_no_weaker_than_that_of_psql() {
     let (require, verify_ca, verify_full) =
         ("sslmode=require", "sslmode=verify-ca", "sslmode=verify-full");
     let named_right = format!("{require}&sslrootcert={right}");
+    let common_right = format!("ca={right}");
     // The settings, the environment, and what `lockctl` must say if it is to refuse.
     let cases: [(_, &[_], _); _] = [
         (require, &[], None),
@@ -40,7 +50,13 @@ fn tls_is_no_weaker_than_that_of_psql() {
         (verify_full, &[("HOME", wrong_home), ("SSL_CERT_FILE", right)], Some("certificate")),
         ("sslmode=require&sslrootcert=system", &[], Some("needs sslmode=verify-full")),
         (verify_ca, &[("PGSSLROOTCERT", "system"), ("SSL_CERT_FILE", right)], Some("verify-full")),
-        ("sslrootcert=system", &[("SSL_CERT_FILE", right), ("HOME", wrong_home)], None),
+        (
+            "sslrootcert=system",
+            &[("SSL_CERT_FILE", wrong), ("HOME", right_home)],
+            Some("certificate"),
+        ),
+        (&common_right, &[("HOME", wrong_home), ("PGSERVICE", "shop")], None),
+        ("", &[("PGSERVICE", "shop")], Some("add sslmode")),
         (verify_full, &[("HOME", right_home), ("PGSSLCRL", "/revoked.crl")], Some("revocation")),
     ];
     for (settings, environment, refusal) in cases {

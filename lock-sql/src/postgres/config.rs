@@ -64,8 +64,11 @@ impl Config {
     pub(super) fn new(url: &LockUrl) -> Result<Self> {
         let (ssl_mode, mut tls) = ssl_mode::parse(url, &tls_defaults())?;
         // A URL with the common TLS settings is not one that psql takes.
-        if ssl_mode >= SslMode::VerifyCa && url.tls().is_none() {
-            refuse_revocation_lists()?;
+        if url.tls().is_none() {
+            refuse_unread_service(url)?;
+            if ssl_mode >= SslMode::VerifyCa {
+                refuse_revocation_lists()?;
+            }
         }
         let mut hosts = hosts(url)?;
         if let Some(address) = url.setting("hostaddr") {
@@ -147,6 +150,18 @@ fn tls_defaults() -> Defaults {
     }
 }
 
+/// A service may ask for more TLS than the default.
+fn refuse_unread_service(url: &LockUrl) -> Result<()> {
+    let has_mode = url.setting("sslmode").or(url.setting("ssl-mode")).is_some();
+    match variable("PGSERVICE") {
+        Some(service) if !has_mode => Err(invalid(format!(
+            "psql takes its TLS settings from the service {service:?}, which lock-any does not read; \
+             add sslmode to the URL"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// psql would refuse a certificate that one of them revokes.
 fn refuse_revocation_lists() -> Result<()> {
     let list =
@@ -154,7 +169,7 @@ fn refuse_revocation_lists() -> Result<()> {
     list.map_or(Ok(()), |list| {
         Err(invalid(format!(
             "psql checks the server against the revocation list {list:?}, which lock-any cannot; to \
-             connect without it, add tls=true"
+             connect without it, name the authority with ca=FILE"
         )))
     })
 }

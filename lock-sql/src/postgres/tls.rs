@@ -7,7 +7,7 @@ use lock_core::{
     driver::{Host, Tls},
 };
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
@@ -35,8 +35,9 @@ pub(super) fn connector(mode: SslMode, tls: &Tls, host: &Host) -> Result<Connect
         .with_safe_default_protocol_versions()
         .map_err(invalid)?;
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &pems.ca {
-        Some(ca) => certificates(ca)?,
+    let named = pems.ca.as_deref().map(certificates).transpose()?;
+    roots.add_parsable_certificates(match &named {
+        Some(named) => named.clone(),
         None if mode >= SslMode::VerifyCa => rustls_native_certs::load_native_certs().certs,
         None => Vec::new(),
     });
@@ -44,6 +45,7 @@ pub(super) fn connector(mode: SslMode, tls: &Tls, host: &Host) -> Result<Connect
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(Verifier {
         mode,
         roots,
+        named: named.unwrap_or_default(),
         algorithms,
     }));
     let config = match &pems.identity {
@@ -73,6 +75,8 @@ fn invalid(error: impl std::error::Error) -> Error {
 struct Verifier {
     mode: SslMode,
     roots: RootCertStore,
+    /// The certificates in the authority's file.
+    named: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -87,13 +91,20 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         if self.mode >= SslMode::VerifyCa {
             let parsed = ParsedCertificate::try_from(certificate)?;
-            verify_server_cert_signed_by_trust_anchor(
+            let verified = verify_server_cert_signed_by_trust_anchor(
                 &parsed,
                 &self.roots,
                 intermediates,
                 now,
                 self.algorithms.all,
-            )?;
+            );
+            match verified {
+                // PostgreSQL's manual makes a self-signed certificate that is its own authority. webpki
+                // checks its dates, and then refuses it for being one, which psql does not.
+                Err(rustls::Error::InvalidCertificate(CertificateError::Other(_)))
+                    if self.named.iter().any(|named| named == certificate) => {}
+                verified => verified?,
+            }
             if self.mode == SslMode::VerifyFull {
                 verify_server_name(&parsed, name)?;
             }
