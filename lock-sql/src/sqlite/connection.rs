@@ -98,15 +98,15 @@ impl Connection {
         let (Config { path, table, .. }, boot) = (config, boot_id()?);
         let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         flags.set(OpenFlags::SQLITE_OPEN_CREATE, config.may_create);
-        location::refuse_missing_slash(&config.typed_path)?;
+        location::refuse_missing_slash(&config.typed_path, path)?;
         // SQLite has one message for all the reasons why it cannot open a file.
         let needed = path.parent().filter(|_| config.may_create).unwrap_or(path);
         fs::metadata(needed).map_err(|error| of_io(&format!("{needed:?}"), error))?;
         if path.is_dir() {
             return Err(invalid(format!("{path:?} is a directory; name a file in it")));
         }
-        location::check(path)?;
         let db = rusqlite::Connection::open_with_flags(path, flags).map_err(classify)?;
+        location::check(path)?;
         let claim = Claim::take(path)?;
         db.busy_timeout(Duration::ZERO).map_err(classify)?;
         let set_up = || {

@@ -14,27 +14,31 @@ use lock_core::Result;
 use super::error::of_io;
 use crate::config::invalid;
 
-/// File systems that several kernels share. So may any of FUSE's but `LOCAL_FUSE`.
-const SHARED: &[&str] = &[
-    "9p", "afs", "beegfs", "ceph", "cifs", "fuse", "gfs2", "gpfs", "lustre", "nfs", "nfs4",
-    "ocfs2", "smb3", "vboxsf", "virtiofs",
+/// File systems that several hosts share. So may any of FUSE's that is not known to be local.
+const NETWORK: &[&str] = &[
+    "afs", "beegfs", "ceph", "cifs", "fuse", "gfs2", "gpfs", "lustre", "nfs", "nfs4", "ocfs2",
+    "smb3",
 ];
-const LOCAL_FUSE: &str = "fuse.fuse-overlayfs";
+const LOCAL_FUSE: &[&str] = &["bindfs", "encfs", "fuse-overlayfs", "gocryptfs", "mergerfs", "shfs"];
+/// How a virtual machine sees its host's folders. As its root, such a folder is the machine's own.
+const FROM_HOST: &[&str] = &["9p", "fakeowner", "prl_fs", "vboxsf", "virtiofs", "vmhgfs"];
 
 /// `sqlite://tmp/locks.db` is relative, and would be another file in each working directory.
-pub(super) fn refuse_missing_slash(typed: &Path) -> Result<()> {
+pub(super) fn refuse_missing_slash(typed: &Path, absolute: &Path) -> Result<()> {
     let folder = typed.parent().unwrap_or(typed);
     let is_bare = matches!(folder.components().next(), Some(Component::Normal(_)));
-    if is_bare && Path::new("/").join(folder).is_dir() {
+    let root = Path::new("/");
+    if is_bare && root.join(folder).is_dir() && root.join(typed) != absolute {
         let typed = typed.display();
         return Err(invalid(format!(
-            "the path is relative, but looks absolute; write sqlite:///{typed}, or sqlite://./{typed}"
+            "the path is relative, but looks absolute; write sqlite://./{typed} for this file, or \
+             sqlite:///{typed} for the other"
         )));
     }
     Ok(())
 }
 
-/// `path` is absolute, and its folder exists.
+/// The file must exist.
 pub(super) fn check(path: &Path) -> Result<()> {
     let read = |file| fs::read(file).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     // A kernel without time namespaces has no such file.
@@ -45,9 +49,7 @@ pub(super) fn check(path: &Path) -> Result<()> {
              others, or make them symbolic links",
         ));
     }
-    let folder = || path.parent().unwrap_or(path).canonicalize().map(|folder| folder.join("new"));
-    let real = path.canonicalize().or_else(|_| folder());
-    let real = real.map_err(|error| of_io("cannot find the file's directory", error))?;
+    let real = path.canonicalize().map_err(|error| of_io("cannot find the file", error))?;
     let mounts = read("/proc/self/mountinfo");
     check_mount(&real, &mounts.map_err(|error| of_io("cannot read the mount table", error))?)
 }
@@ -77,7 +79,7 @@ fn check_mount(real: &Path, mounts: &str) -> Result<()> {
             "the file is mounted alone, so it would not share its log with the original; mount its \
              directory",
         )),
-        Some((_, kind)) if is_shared(kind) => Err(invalid(format!(
+        Some((mount_point, kind)) if is_shared(mount_point, kind) => Err(invalid(format!(
             "the file is on {kind}, where SQLite cannot exclude other hosts; put it on a local disk, \
              or use a database server"
         ))),
@@ -85,8 +87,10 @@ fn check_mount(real: &Path, mounts: &str) -> Result<()> {
     }
 }
 
-fn is_shared(file_system: &str) -> bool {
-    SHARED.contains(&file_system) || (file_system.starts_with("fuse.") && file_system != LOCAL_FUSE)
+fn is_shared(mount_point: &str, file_system: &str) -> bool {
+    NETWORK.contains(&file_system)
+        || file_system.strip_prefix("fuse.").is_some_and(|kind| !LOCAL_FUSE.contains(&kind))
+        || (FROM_HOST.contains(&file_system) && mount_point != "/")
 }
 
 #[cfg(test)]
@@ -101,6 +105,7 @@ mod tests {
             31 30 0:41 / /mnt/team\\040share/scratch rw - tmpfs tmpfs rw\n\
             32 22 0:42 / /remote rw - fuse.sshfs host:/ rw\n\
             33 22 0:43 / /rootless rw - fuse.fuse-overlayfs overlay rw\n\
+            35 22 0:44 / /shared rw - virtiofs host rw\n\
             34 22 8:1 /srv/locks.db /app/locks.db rw - ext4 /dev/sda1 rw\n";
         for (path, refusal) in [
             ("/var/lib/locks.db", None),
@@ -108,6 +113,7 @@ mod tests {
             ("/mnt/team share/scratch/locks.db", None),
             ("/mnt/team shared/locks.db", None),
             ("/remote/locks.db", Some("on fuse.sshfs")),
+            ("/shared/locks.db", Some("on virtiofs")),
             ("/rootless/locks.db", None),
             ("/app/locks.db", Some("mounted alone")),
             ("/app/locks.db2", None),
@@ -116,6 +122,7 @@ mod tests {
             assert_eq!(said.is_some(), refusal.is_some(), "{path}: {said:?}");
             assert!(said.unwrap_or_default().contains(refusal.unwrap_or_default()), "{path}");
         }
+        assert!(check_mount(Path::new("/locks.db"), "1 0 0:1 / / rw - 9p none rw\n").is_ok());
     }
 
     #[test]
