@@ -52,7 +52,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     Ok(axum::serve(listener, routes(config.connect_lazy()?)).await?)
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn service_locks_each_account_and_is_ready_only_while_connected() {
     use lock_any::LockAdmin;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};

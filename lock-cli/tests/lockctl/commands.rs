@@ -260,32 +260,28 @@ macro_rules! on {
     )*};
 }
 
+macro_rules! every_command_on {
+    ($backends:expr) => {
+        on! { $backends =>
+            command_gets_its_streams_its_token_and_its_exit_status
+            flags_mean_what_they_do_in_flock
+            signals_reach_the_command_or_end_the_wait
+            status_shows_the_holder_and_release_ends_it
+            shell_buyers_sell_exactly_what_they_count
+            pipeline_locks_in_one_step_and_unlocks_in_another
+            max_hold_ends_a_hung_job_and_frees_the_lock
+            run_waits_for_a_server_that_is_still_starting
+        }
+    };
+}
+
 mod redis {
-    on! { [crate::Backend::Redis] =>
-        command_gets_its_streams_its_token_and_its_exit_status
-        flags_mean_what_they_do_in_flock
-        signals_reach_the_command_or_end_the_wait
-        status_shows_the_holder_and_release_ends_it
-        shell_buyers_sell_exactly_what_they_count
-        pipeline_locks_in_one_step_and_unlocks_in_another
-        max_hold_ends_a_hung_job_and_frees_the_lock
-        run_waits_for_a_server_that_is_still_starting
-    }
+    every_command_on!([crate::Backend::Redis]);
 }
 
 mod long {
     use crate::Backend::{Etcd, Redis, ZooKeeper};
 
+    every_command_on!([ZooKeeper, Etcd]);
     on! { [Redis, ZooKeeper, Etcd] => group_is_dead_before_the_next_grant }
-
-    on! { [ZooKeeper, Etcd] =>
-        command_gets_its_streams_its_token_and_its_exit_status
-        flags_mean_what_they_do_in_flock
-        signals_reach_the_command_or_end_the_wait
-        status_shows_the_holder_and_release_ends_it
-        shell_buyers_sell_exactly_what_they_count
-        pipeline_locks_in_one_step_and_unlocks_in_another
-        max_hold_ends_a_hung_job_and_frees_the_lock
-        run_waits_for_a_server_that_is_still_starting
-    }
 }

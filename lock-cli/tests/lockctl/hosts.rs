@@ -100,9 +100,9 @@ sys.stdin.readline()";
             // `lockctl` replaces a witness that has had a signal, once it runs.
             eventually("it has the command and two live helpers", async || {
                 let children = children(&pid);
-                let is_sound =
-                    |child: &String| !are_dead(child) && !(others.contains(child) && is_cat(child));
-                children.len() == 3 && children.iter().all(is_sound)
+                let is_old_witness = |child: &String| others.contains(child) && is_cat(child);
+                children.len() == 3
+                    && !children.iter().any(|child| are_dead(child) || is_old_witness(child))
             })
             .await;
             assert!(job.stays_silent(), "it got TERM twice");
