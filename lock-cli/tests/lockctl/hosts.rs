@@ -81,14 +81,8 @@ fn orphans_are_reaped() {
 
 #[test]
 fn term_reaches_the_command_once_whether_one_process_or_all_are_sent_it() {
-    const COUNT: &str = "import os, signal, sys
-signal.signal(signal.SIGTERM, lambda *_: os.write(1, b'got TERM\\n'))
-print('parent', os.getppid(), flush=True)
-sys.stdin.readline()";
     kit(Backend::Sqlite).run(async |kit| {
-        let mut job =
-            Process::converse(lockctl(&kit.url(""), "run a /usr/bin/python3 -c", "").arg(COUNT));
-        let pid = job.expect("parent");
+        let (mut job, pid) = count_terms(kit);
         for to_all in [true, false, true] {
             let others = if to_all { children(&pid) } else { Vec::new() };
             stop(&pid).await;
@@ -112,9 +106,14 @@ sys.stdin.readline()";
     });
 }
 
-/// Says when it gets TERM, ignores HUP, and ends after a line of input.
-const TERM_COUNTER: &str = "import os, signal, sys
-signal.signal(signal.SIGTERM, lambda *_: os.write(1, b'got TERM\\n'))
+/// Says when it gets TERM, ignores HUP, and ends after a line of input. It has no handler for TERM,
+/// since Python would not run one for a signal that comes just before it blocks in `readline`.
+const TERM_COUNTER: &str = "import os, signal, sys, threading
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+def count():
+    while signal.sigwait([signal.SIGTERM]):
+        os.write(1, b'got TERM\\n')
+threading.Thread(target=count, daemon=True).start()
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 print('pids', os.getppid(), os.getpid(), flush=True)
 sys.stdin.readline()";
