@@ -376,7 +376,9 @@ impl OnServer<'_> {
                 Ok(_) => return Err(Loss::Revoked.error(&self.task.new.name)),
                 Err(error) if error.is_transient() => may_have_left = true,
                 Err(error) => {
-                    self.task.tasks.sessions.note_refused_leave(&error);
+                    if self.entry.place().is_some() {
+                        self.task.tasks.sessions.note_refused_leave(&error);
+                    }
                     return Err(error);
                 }
             }
