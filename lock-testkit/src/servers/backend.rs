@@ -84,8 +84,8 @@ pub(super) trait Recipe {
     fn cli(&self, _member: &Member) -> Command {
         panic!("the testkit has no command-line client for this server")
     }
-    /// What ends the process as a crash would.
-    fn kill_signal(&self) -> Signal {
+    /// What ends a member as a crash would.
+    fn kill_signal(&self, _servers: &Servers, _member: usize) -> Signal {
         Signal::SIGKILL
     }
     /// Joins the members up, once all have started.

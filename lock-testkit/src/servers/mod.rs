@@ -261,7 +261,7 @@ impl Servers {
     /// Kills a member. Redis keeps its role and no data; the others keep their data.
     pub fn kill(&self, member: usize) {
         if let Some(process) = self.members[member].process.lock().take() {
-            process.end_with(self.recipe().kill_signal());
+            process.end_with(self.recipe().kill_signal(self, member));
         }
     }
 

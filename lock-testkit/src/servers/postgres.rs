@@ -54,6 +54,10 @@ fn hand_over(path: &Path, mode: u32) {
     chown(path, other_user().map(|user| user.uid.into()), None).unwrap();
 }
 
+fn is_pooler(servers: &Servers, member: usize) -> bool {
+    servers.backend() == Backend::PgBouncer && member == 0
+}
+
 impl Recipe for Postgres {
     fn prepare(&self, servers: &Servers) {
         hand_over(servers.folder.path(), 0o755);
@@ -101,9 +105,9 @@ impl Recipe for Postgres {
     }
 
     fn command(&self, servers: &Servers, index: usize) -> Command {
-        let (program, arguments) = match (servers.backend(), index) {
-            (Backend::PgBouncer, 0) => ("/usr/sbin/pgbouncer".into(), &["pgbouncer.ini"][..]),
-            _ => (program("postgres"), &["-D", "data"][..]),
+        let (program, arguments) = match is_pooler(servers, index) {
+            true => ("/usr/sbin/pgbouncer".into(), &["pgbouncer.ini"][..]),
+            false => (program("postgres"), &["-D", "data"][..]),
         };
         let mut command = unprivileged(program, &servers.members[index].home);
         command.args(arguments);
@@ -131,9 +135,10 @@ impl Recipe for Postgres {
     }
 
     /// After SIGQUIT the next start recovers from the log, as after a crash. SIGKILL would leave the
-    /// processes of its connections, and its shared memory, behind.
-    fn kill_signal(&self) -> Signal {
-        Signal::SIGQUIT
+    /// processes of its connections, and its shared memory, behind. PgBouncer sets no handler for
+    /// SIGQUIT, so it ignores that if the tests run in a shell's background.
+    fn kill_signal(&self, servers: &Servers, member: usize) -> Signal {
+        if is_pooler(servers, member) { Signal::SIGKILL } else { Signal::SIGQUIT }
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {

@@ -13,8 +13,14 @@ use super::{Backend, Servers};
 use crate::Process;
 
 /// Nothing in a `static` is ever dropped. So this waits until the test process has ended, however it
-/// does, and then stops the servers and removes their folder.
-const CLEAN_UP: &str = r#"read -r _; folder=$1; shift; kill "$@"; sleep 1; rm -rf "$folder""#;
+/// does, and then stops the servers and removes their folder. Its arguments are the folder, and a
+/// signal and a process id for each server.
+const CLEAN_UP: &str = r#"
+    read -r _
+    folder=$1; shift
+    while [ $# -gt 0 ]; do kill "-$1" "$2"; shift 2; done
+    sleep 1; rm -rf "$folder"
+"#;
 
 struct Shared {
     servers: Arc<Servers>,
@@ -37,9 +43,11 @@ impl Servers {
     fn start_cleaner(&self) -> Process {
         let mut sh = Command::new("sh");
         sh.args(["-c", CLEAN_UP, "sh"]).arg(self.folder.path());
-        sh.arg(format!("-{}", self.recipe().kill_signal() as i32));
-        for member in &self.members {
-            sh.args(member.process.lock().as_ref().map(|process| process.id().to_string()));
+        for (index, member) in self.members.iter().enumerate() {
+            if let Some(process) = &*member.process.lock() {
+                let signal = self.recipe().kill_signal(self, index) as i32;
+                sh.args([signal.to_string(), process.id().to_string()]);
+            }
         }
         // In a group of its own, so that it outlives a Ctrl-C.
         sh.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
