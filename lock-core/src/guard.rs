@@ -161,7 +161,8 @@ impl Guard {
     ///
     /// Fails with [`Lost`](crate::ErrorKind::Lost) if exclusion may have lapsed while the guard was in
     /// use, and for no other reason. If the server refuses, or does not answer within the request
-    /// timeout, that is logged, and the release goes on in the background.
+    /// timeout, that is logged. An unanswered release goes on in the background. After a refusal the
+    /// name may stay taken until the client is closed.
     ///
     /// # Cancel safety
     ///
