@@ -30,7 +30,7 @@ services:
 
   redis:
     image: redis:7.4.2
-    command: [redis-server, --maxmemory-policy, noeviction]
+    command: [redis-server, --maxmemory-policy, noeviction, --appendonly, "yes"]
     ports: ["127.0.0.1:6379:6379"]
     healthcheck:
       <<: *healthy

@@ -43,8 +43,9 @@ async fn grant_loss_and_reconnect_are_logged_and_counted() {
     );
     let _measuring = metrics::set_default_local_recorder(&keys);
 
+    // On this thread, since the subscriber and the recorder are only for that.
     let (far, proxies) = site.proxied();
-    let client = connect(&far.url("ttl=1500ms&request_timeout=2m")).await.unwrap();
+    let client = connect(&far.url("ttl=1500ms&request_timeout=2m&thread=runtime")).await.unwrap();
     assert_eq!(client.ttl().as_secs(), 2);
     let guard = client.lock("pay\nroll").await.unwrap();
     proxies[0].cut();

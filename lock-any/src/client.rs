@@ -5,8 +5,8 @@ use lock_core::{Error, Health, Result, driver::Engine};
 
 /// A client of any backend. One serves any number of tasks and names, and reconnects by itself.
 ///
-/// Clones are the same client. It belongs to the Tokio runtime on which it was made, unless its URL
-/// has `thread=own`, and closes once all its clones and guards have been dropped.
+/// Clones are the same client. It runs on a thread of its own, unless its URL has `thread=runtime`,
+/// and closes once all its clones and guards have been dropped.
 #[derive(Clone, Debug)]
 pub struct Client(pub(crate) Engine);
 
@@ -27,6 +27,16 @@ impl Client {
     /// Dropping a call to `next` loses nothing.
     pub fn health_changes(&self) -> impl Stream<Item = Health> + Send + Unpin + use<> {
         self.0.health_changes()
+    }
+
+    /// Waits, for up to a TTL, while a server that has just started or lost data grants nothing.
+    /// [`connect`](crate::connect) has done that already.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn until_granting(&self) {
+        self.0.until_granting().await;
     }
 
     /// The TTL that the server granted, which may differ from the one in the URL.

@@ -25,7 +25,8 @@ use crate::{backends, builder::ConfigBuilder, client::Client};
 ///
 /// Settings follow as in `?ttl=10s&namespace=locks`; [`Options`](crate::Options) lists them. A
 /// server that does not answer within the request timeout is
-/// [`Unavailable`](crate::ErrorKind::Unavailable).
+/// [`Unavailable`](crate::ErrorKind::Unavailable). If it has just started or lost data, this waits
+/// for up to a TTL until it grants, and logs why.
 ///
 /// # Cancel safety
 ///
@@ -99,6 +100,16 @@ impl Config {
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect(&self) -> Result<Client> {
         Engine::connect_to(self.backend, &self.url).await.map(Client)
+    }
+
+    /// As [`connect`](Self::connect), without the wait for a server that grants nothing yet. That suits
+    /// a client that only looks at locks.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, a session that it had opened is closed or expires.
+    pub async fn connect_now(&self) -> Result<Client> {
+        Engine::connect_lazy(self.backend, &self.url)?.connected().await.map(Client)
     }
 
     /// Makes a client without any I/O, for a service that must start before its server does. It

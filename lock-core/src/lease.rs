@@ -10,7 +10,11 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::{Error, Loss, system::Delay};
+use crate::{
+    Error, Loss,
+    host::{Process, SleepMeter},
+    system::Delay,
+};
 
 /// Stands in for longer durations, which could overflow an `Instant` inside Tokio's timer.
 pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
@@ -22,6 +26,7 @@ pub(crate) struct Lease {
     parent: Option<Arc<Lease>>,
     /// Asked for a later deadline just before the lease would expire.
     last_extension: Option<Box<Extension>>,
+    process: Process,
     state: Mutex<State>,
     changed: Notify,
 }
@@ -32,6 +37,10 @@ struct State {
     until: Option<Instant>,
     /// The maximum hold, which never moves.
     cap: Option<Instant>,
+    /// Runs while there is a deadline.
+    sleep: SleepMeter,
+    /// When a suspend was last noticed, and the time asleep that no renewal is known to come after.
+    slept: Option<(Instant, Duration)>,
     loss: Option<Loss>,
     /// Why the last attempt to move the deadline failed.
     failure: Option<Box<Error>>,
@@ -46,25 +55,44 @@ impl State {
         self.until.into_iter().chain(self.cap).min()
     }
 
+    /// Brings the deadlines forward by the time for which the host was suspended.
+    fn count_sleep(&mut self) {
+        let Some(slept) = self.deadline().and_then(|_| self.sleep.take()) else { return };
+        self.until = self.until.map(|until| earlier_by(until, slept));
+        self.cap = self.cap.map(|cap| earlier_by(cap, slept));
+        let before = self.slept.map_or(Duration::ZERO, |(_, before)| before);
+        self.slept = Some((Instant::now(), before + slept));
+    }
+
     fn is_overdue(&self) -> bool {
         self.deadline().is_some_and(|deadline| Instant::now() >= deadline)
     }
 }
 
+fn earlier_by(instant: Instant, time: Duration) -> Instant {
+    instant.checked_sub(time).unwrap_or_else(Instant::now)
+}
+
 impl Lease {
+    /// `sleep` must have been started before the instant from which `deadline` counts.
     pub(crate) fn until(
         deadline: Instant,
+        sleep: SleepMeter,
         last_extension: impl Fn() -> Option<Instant> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
-            state: Mutex::new(State { until: Some(deadline), ..State::default() }),
+            state: Mutex::new(State { until: Some(deadline), sleep, ..State::default() }),
             last_extension: Some(Box::new(last_extension)),
             ..Self::default()
         })
     }
 
     pub(crate) fn child(self: &Arc<Self>) -> Arc<Self> {
-        Arc::new(Self { parent: Some(self.clone()), ..Self::default() })
+        Arc::new(Self {
+            parent: Some(self.clone()),
+            process: self.process.clone(),
+            ..Self::default()
+        })
     }
 
     /// Why the lease has ended, if it has.
@@ -77,9 +105,18 @@ impl Lease {
         self.update(|state| state.loss = Some(loss))
     }
 
-    /// Moves a deadline forward. A lease that has run out stays ended.
-    pub(crate) fn extend(&self, deadline: Instant) {
-        self.update(|state| state.until = state.until.max(Some(deadline)));
+    /// Moves the deadline forward to one that counts from `proven`. A lease that has run out stays ended.
+    pub(crate) fn extend(&self, proven: Instant, deadline: Instant) {
+        self.update(|state| {
+            state.slept.take_if(|(noticed, _)| *noticed < proven);
+            let deadline = state.slept.map_or(deadline, |(_, slept)| earlier_by(deadline, slept));
+            state.until = state.until.max(Some(deadline));
+        });
+    }
+
+    /// Whether the lease above this one has ended because its entry vanished from the server.
+    pub(crate) fn is_entry_revoked(&self) -> bool {
+        self.parent.as_ref().is_some_and(|entry| entry.loss() == Some(Loss::Revoked))
     }
 
     /// Notes why a renewal failed, or that none has. It stays as it is once the lease has ended.
@@ -90,6 +127,9 @@ impl Lease {
     /// The error for a guard on `name` that has ended with `loss`.
     pub(crate) fn error(&self, loss: Loss, name: &str) -> Error {
         let error = loss.error(name);
+        if let Err(forked) = self.process.check() {
+            return Error::new(error.kind(), format!("lock {name:?} is not held: {forked}"));
+        }
         match self.lineage().find_map(|lease| lease.state.lock().failure.clone()) {
             Some(failure) if loss == Loss::Expired && !self.is_past_cap() => {
                 Error::new(error.kind(), format!("{error} (last failure: {failure})"))
@@ -100,7 +140,8 @@ impl Lease {
 
     /// Keeps the present deadline when the parent's moves on.
     pub(crate) fn pin_deadline(&self) {
-        let inherited = self.parent.as_ref().and_then(|parent| parent.deadline());
+        let alive = self.parent.as_ref().filter(|parent| parent.loss().is_none());
+        let inherited = alive.and_then(|parent| parent.deadline());
         self.update(|state| state.until = state.until.or(inherited));
     }
 
@@ -132,16 +173,18 @@ impl Lease {
     }
 
     pub(crate) fn remaining(&self) -> Duration {
-        match (self.loss(), self.deadline()) {
-            (Some(_), _) => Duration::ZERO,
-            (None, Some(deadline)) => deadline.saturating_duration_since(Instant::now()),
-            (None, None) => FOREVER,
+        if self.loss().is_some() {
+            return Duration::ZERO;
         }
+        self.deadline().map_or(FOREVER, |at| at.saturating_duration_since(Instant::now()))
     }
 
     /// Waits for the end, on any executor. It needs no help from the client's tasks, which may be
     /// on a runtime that is blocked.
     pub(crate) async fn ended(&self) -> Loss {
+        if self.process.is_forked() {
+            return Loss::Closed;
+        }
         loop {
             let loss = tokio::select! {
                 biased;
@@ -173,11 +216,13 @@ impl Lease {
         }
     }
 
-    /// Waits for the end of a root lease whose deadline another task enforces. It needs no timer,
-    /// and a root signals no change but its end.
+    /// Waits for the end of a root lease whose deadline another task enforces. It needs no timer.
     pub(crate) async fn enforced(&self) {
-        let changed = self.changed.notified();
-        if self.loss().is_none() {
+        loop {
+            let changed = self.changed.notified();
+            if self.loss().is_some() {
+                return;
+            }
             changed.await;
         }
     }
@@ -226,19 +271,27 @@ impl Lease {
     /// Applies `change` if the lease is alive, and else returns why not. The clock is read under
     /// the mutex, so no renewal can revive a lease that anyone has seen expired.
     fn update(&self, change: impl FnOnce(&mut State)) -> Option<Loss> {
+        if self.process.is_forked() {
+            return Some(Loss::Closed);
+        }
         let inherited = self.parent.as_ref().and_then(|parent| parent.loss());
         let mut state = self.state.lock();
         if state.loss.is_some() {
             return state.loss;
         }
         let deadline = state.deadline();
+        state.count_sleep();
         let loss = inherited.or_else(|| self.has_expired(&mut state).then_some(Loss::Expired));
         match loss {
             Some(_) => state.loss = loss,
             None => change(&mut state),
         }
-        // A root's deadline only moves forward, and that need not wake everything below it.
-        let moved = self.parent.is_some() && state.deadline() != deadline;
+        if deadline.is_none() && state.deadline().is_some() {
+            state.sleep = SleepMeter::start();
+        }
+        // A renewal of the root need not wake everything below it.
+        let is_renewal = self.parent.is_none() && state.deadline() > deadline;
+        let moved = state.deadline() != deadline && !is_renewal;
         let ended = state.loss.is_some();
         drop(state);
         if moved || ended {
@@ -274,23 +327,42 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn late_renewal_does_not_revive_a_lease() {
-        let session = Lease::until(Instant::now() + SECOND, || None);
+        let session = Lease::until(Instant::now() + SECOND, SleepMeter::start(), || None);
         let guard = session.child();
         advance(SECOND).await;
-        session.extend(Instant::now() + SECOND);
+        session.extend(Instant::now(), Instant::now() + SECOND);
         assert_eq!(guard.end(Loss::Released), Some(Loss::Expired));
         assert_eq!(guard.remaining(), Duration::ZERO);
     }
 
     #[tokio::test(start_paused = true)]
+    async fn time_asleep_counts_against_every_proof_from_before_it() {
+        let start = Instant::now();
+        let session = Lease::until(start + 9 * SECOND, SleepMeter::start(), || None);
+        let (guard, capped) = (session.child(), session.child());
+        capped.cap(2 * SECOND);
+        advance(SECOND).await;
+        crate::system::suspend(3 * SECOND);
+        assert_eq!((guard.remaining(), capped.loss()), (5 * SECOND, Some(Loss::Expired)));
+        // The reply to a renewal that was sent just before.
+        session.extend(start + SECOND, start + 10 * SECOND);
+        assert_eq!(guard.remaining(), 6 * SECOND);
+        advance(SECOND).await;
+        session.extend(start + 2 * SECOND, start + 11 * SECOND);
+        assert_eq!(guard.remaining(), 9 * SECOND);
+        crate::system::suspend(9 * SECOND);
+        assert_eq!(guard.loss(), Some(Loss::Expired));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn entry_that_fell_behind_ends_while_its_session_goes_on() {
         let start = Instant::now();
-        let session = Lease::until(start + SECOND, || None);
+        let session = Lease::until(start + SECOND, SleepMeter::start(), || None);
         let (behind, recovered) = (session.child(), session.child());
         for _ in 0..2 {
             behind.pin_deadline();
             recovered.pin_deadline();
-            session.extend(start + 5 * SECOND);
+            session.extend(start, start + 5 * SECOND);
         }
         recovered.unpin_deadline();
         assert_eq!(behind.enforce().await, Loss::Expired);

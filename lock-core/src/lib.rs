@@ -26,6 +26,7 @@ mod engine;
 mod error;
 mod guard;
 mod health;
+mod host;
 mod lease;
 mod lock;
 mod loss;

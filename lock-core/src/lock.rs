@@ -68,8 +68,9 @@ pub trait LockAdmin: DistributedLock {
 
     /// Takes `name` away from the holder of `token`, and says whether there was one.
     ///
-    /// The holder learns of it at its next renewal, and until then believes that it holds the
-    /// lock: only the fencing token protects the resource meanwhile.
+    /// The holder's guard is lost at its next renewal. The name stays taken until that guard has been
+    /// dropped, or for the holder's TTL, and this does not wait for either. A kept hold whose holder
+    /// has left goes at once.
     ///
     /// # Cancel safety
     ///

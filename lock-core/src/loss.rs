@@ -10,7 +10,7 @@ pub enum Loss {
     Expired,
     /// The entry vanished from the server: a forced release, or lost data.
     Revoked,
-    /// The client was closed, or its runtime has shut down.
+    /// The client was closed, its runtime has shut down, or this process is a forked child.
     Closed,
     /// The guard was released or dropped.
     Released,

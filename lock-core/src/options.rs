@@ -17,6 +17,7 @@ pub struct Options {
     pub(crate) request_timeout: Option<Duration>,
     pub(crate) max_waiters: Option<usize>,
     pub(crate) own_thread: Option<bool>,
+    pub(crate) allow_data_loss: Option<bool>,
     pub(crate) tls: Option<bool>,
     pub(crate) ca: Option<PathBuf>,
     pub(crate) cert: Option<PathBuf>,
@@ -63,10 +64,17 @@ impl Options {
         self
     }
 
-    /// Whether the client runs on a thread of its own, so that it keeps its locks while the
-    /// caller's runtime is blocked. By default it runs on that runtime.
+    /// Whether the client runs on a thread of its own, as it does by default. On the caller's runtime
+    /// a request is a little faster, but a task that blocks there can cost the client its locks.
     pub fn with_own_thread(mut self, own_thread: bool) -> Self {
         self.own_thread = Some(own_thread);
+        self
+    }
+
+    /// Turns off the waits and refusals that keep a server from making two holders when it loses data,
+    /// or its clock steps. That suits tests, and locks that only save work.
+    pub fn with_allow_data_loss(mut self, allow: bool) -> Self {
+        self.allow_data_loss = Some(allow);
         self
     }
 
@@ -135,6 +143,7 @@ impl Options {
             request_timeout: self.request_timeout.or(fallback.request_timeout),
             max_waiters: self.max_waiters.or(fallback.max_waiters),
             own_thread: self.own_thread.or(fallback.own_thread),
+            allow_data_loss: self.allow_data_loss.or(fallback.allow_data_loss),
             tls: self.tls.or(fallback.tls),
             ca: self.ca.or(fallback.ca),
             cert: self.cert.or(fallback.cert),

@@ -21,6 +21,11 @@ impl Token {
         Self(self.0 & !0xff | i64::from(turn))
     }
 
+    /// The sequence of the token's entry.
+    pub(crate) fn sequence(self) -> u64 {
+        self.0.cast_unsigned() >> 8
+    }
+
     pub(crate) fn turn(self) -> u8 {
         self.0.to_le_bytes()[0]
     }

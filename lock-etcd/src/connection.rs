@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use etcd_client::{
     Channel, Client, ConnectOptions, KvClient, LeaseClient, LeaseKeepAliveStream, LeaseKeeper,
-    WatchClient, WatchOptions,
+    MaintenanceClient, WatchClient, WatchOptions,
 };
 use lock_core::{
     Error, ErrorKind, Result,
@@ -63,7 +63,7 @@ type KeepAliveStream = (LeaseKeeper, LeaseKeepAliveStream);
 
 pub(crate) struct Connection {
     kv: KvClient,
-    leases: LeaseClient,
+    client: Client,
     keep_alives: Mutex<HashMap<i64, KeepAliveStream>>,
     /// The Raft term at the time of connecting.
     pub(crate) term: u64,
@@ -96,7 +96,7 @@ impl Connection {
         Ok(Self {
             wakeups: Wakeups::new(kv.clone(), watches, endpoint),
             kv,
-            leases: client.lease_client(),
+            client,
             keep_alives: Mutex::default(),
             term: probe.header().ok_or_else(malformed)?.raft_term(),
         })
@@ -107,7 +107,16 @@ impl Connection {
     }
 
     pub(crate) fn leases(&self) -> LeaseClient {
-        self.leases.clone()
+        self.client.lease_client()
+    }
+
+    pub(crate) fn maintenance(&self) -> MaintenanceClient {
+        self.client.maintenance_client()
+    }
+
+    /// For a stream of its own.
+    pub(crate) fn watches(&self) -> WatchClient {
+        self.client.watch_client().max_decoding_message_size(usize::MAX)
     }
 
     async fn keep_one_alive(

@@ -75,7 +75,7 @@ async fn lengthen(link: &Connection, twin: &KeyValue, duration: Duration) -> Res
 /// A keep's lease id ends as the Raft term does in which it was granted.
 const TERM_BITS: i64 = 0xffff;
 
-async fn grant(link: &Connection, seconds: i64) -> Result<i64> {
+pub(crate) async fn grant(link: &Connection, seconds: i64) -> Result<i64> {
     let id =
         FIRST_KEEP_LEASE | fastrand::i64(0..1 << 46) << 16 | link.term.cast_signed() & TERM_BITS;
     link.leases()
@@ -92,7 +92,7 @@ async fn get(link: &Connection, twin: &str) -> Result<Option<KeyValue>> {
 }
 
 /// That a keep's lease is missing says nothing of the session's.
-fn failure(error: etcd_client::Error) -> Error {
+pub(crate) fn failure(error: etcd_client::Error) -> Error {
     match classify(error) {
         error if error.kind() == ErrorKind::Lost => {
             Error::new(ErrorKind::Unavailable, error.to_string())

@@ -5,10 +5,13 @@
 mod config;
 mod connection;
 mod error;
+mod history;
 mod keep;
 mod keys;
 mod leases;
 mod protocol;
+mod quota;
+mod revoke;
 mod session;
 #[cfg(feature = "tls")]
 mod tls;

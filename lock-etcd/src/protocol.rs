@@ -2,6 +2,9 @@
 //!
 //! An entry that is to be kept has a twin, `<key>-kept`, which is created with it and so shares its
 //! place. At the grant the twin moves to a lease of its own, and outlives the session.
+//!
+//! A new key cannot take the place of an old one. So the placeholder that a forced release leaves is
+//! `revoked-<sequence>-<mode>`, and stands where its name says.
 
 use std::{ops::Range, str, time::Duration};
 
@@ -25,20 +28,43 @@ pub(crate) const FIRST_KEEP_LEASE: i64 = 1 << 62;
 /// A join reads at most this many keys, since all writes wait for it. Keys come in the order of their
 /// random ids, so those of a longer queue are a sample from all of it.
 const JOIN_READ_LIMIT: usize = 48;
-const TWIN: &str = "-kept";
+pub(crate) const TWIN: &str = "-kept";
+const PLACEHOLDER: &str = "revoked-";
 
 pub(crate) fn twin_of(key: &str) -> String {
     format!("{key}{TWIN}")
 }
 
+pub(crate) fn placeholder_of(prefix: &str, stored: &Stored) -> String {
+    format!("{prefix}{PLACEHOLDER}{}-{}", stored.sequence, label::mode_code(stored.mode))
+}
+
+/// The sequence and the mode, if `key` is a placeholder's.
+fn parse_placeholder(key: &[u8]) -> Option<(u64, Mode)> {
+    let last = key.rsplit(|byte| *byte == b'/').next()?.strip_prefix(PLACEHOLDER.as_bytes())?;
+    let (sequence, mode) = str::from_utf8(last).ok()?.split_once('-')?;
+    Some((sequence.parse().ok()?, label::parse_mode(mode)))
+}
+
+/// Whether `key` is an entry of some lock-any client, in whatever namespace.
+pub(crate) fn is_entry(key: &[u8]) -> bool {
+    let last = str::from_utf8(key).unwrap_or_default().rsplit('/').next().unwrap_or_default();
+    let (id, mode) = label::parse(last.strip_suffix(TWIN).unwrap_or(last));
+    id.is_some_and(|id| last.starts_with(&label::of(id, mode))) || parse_placeholder(key).is_some()
+}
+
 /// Any key under a name's prefix is in the queue, whoever made it.
 pub(crate) fn mode_of(prefix: &str, key: &[u8]) -> Mode {
+    if let Some((_, mode)) = parse_placeholder(key) {
+        return mode;
+    }
     let label = str::from_utf8(key).unwrap_or_default().strip_prefix(prefix).unwrap_or_default();
     label::parse(label.strip_suffix(TWIN).unwrap_or(label)).1
 }
 
 pub(crate) fn sequence_of(kv: &KeyValue) -> u64 {
-    kv.create_revision().unsigned_abs()
+    parse_placeholder(kv.key())
+        .map_or(kv.create_revision().unsigned_abs(), |(sequence, _)| sequence)
 }
 
 pub(crate) fn was_created_at(key: &str, sequence: u64) -> Compare {
@@ -59,14 +85,13 @@ pub(crate) async fn snapshot(
     prefix: &str,
     through: Option<u64>,
 ) -> Result<Snapshot> {
-    let options = GetOptions::new().with_prefix().with_keys_only();
-    let options = options.with_max_create_revision(through.unwrap_or(0).cast_signed());
-    let mut response = kv.get(prefix, Some(options)).await.map_err(classify)?;
-    Ok(Snapshot {
-        revision: response.header().ok_or_else(malformed)?.revision(),
-        keys: response.take_kvs(),
-        is_sample: false,
-    })
+    let all = GetOptions::new().with_prefix().with_keys_only();
+    let front = all.clone().with_max_create_revision(through.unwrap_or(0).cast_signed());
+    let mut gets = vec![TxnOp::get(prefix, Some(front))];
+    gets.extend(through.map(|_| TxnOp::get(format!("{prefix}{PLACEHOLDER}"), Some(all))));
+    let response = kv.txn(Txn::new().and_then(gets)).await.map_err(classify)?;
+    let revision = response.header().ok_or_else(malformed)?.revision();
+    Ok(Snapshot { revision, keys: reads(&response).concat(), is_sample: false })
 }
 
 pub(crate) struct Join {
@@ -205,7 +230,7 @@ pub(crate) async fn find_gone(
     Ok((term, (0..keys.len()).filter(is_gone).collect()))
 }
 
-fn reads(response: &TxnResponse) -> Vec<Vec<KeyValue>> {
+pub(crate) fn reads(response: &TxnResponse) -> Vec<Vec<KeyValue>> {
     let read =
         |op| if let TxnOpResponse::Get(mut read) = op { Some(read.take_kvs()) } else { None };
     response.op_responses().into_iter().filter_map(read).collect()
@@ -250,12 +275,12 @@ pub(crate) async fn withdraw(mut kv: KvClient, leases: LeaseClient, key: &str) -
     )
 }
 
-fn deletes<'a>(keys: impl Iterator<Item = &'a str>) -> Vec<TxnOp> {
+pub(crate) fn deletes<'a>(keys: impl Iterator<Item = &'a str>) -> Vec<TxnOp> {
     keys.map(|key| TxnOp::delete(key, Some(DeleteOptions::new().with_prev_key()))).collect()
 }
 
 /// Revokes the lease of a twin that `response` has deleted. If that fails, it expires.
-async fn revoke_emptied(mut leases: LeaseClient, response: &TxnResponse) {
+pub(crate) async fn revoke_emptied(mut leases: LeaseClient, response: &TxnResponse) {
     for op in response.op_responses() {
         if let TxnOpResponse::Delete(delete) = op
             && let Some(twin) =

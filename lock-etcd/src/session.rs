@@ -19,20 +19,25 @@ use lock_core::{
     },
 };
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use crate::{
     config::Config,
     connection::{Connection, Server, keep_alive},
     error::classify,
+    history::History,
     keep,
     keys::Keys,
     leases::Leases,
     protocol::{self, Join, Joined, NESTED_PER_TXN, OPS_PER_TXN},
+    revoke::revoke,
     wakeups::{FEW_ENTRIES, Waiter},
 };
 
 /// Batches under way at once, for joins and again for leaves.
 const BATCHES_IN_FLIGHT: usize = 4;
+/// How long closing waits for a compaction. Otherwise a fleet of short jobs would never finish one.
+const CLOSING_COMPACTION: Duration = Duration::from_millis(750);
 
 pub(crate) struct EtcdDriver(pub(crate) Arc<Config>);
 
@@ -41,8 +46,10 @@ impl Driver for EtcdDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
         let (config, server) = (self.0.clone(), Arc::new(Server::new(self.0.clone())));
         let ttl = config.settings.ttl;
-        let leases =
-            server.request(|link| async move { Leases::grant_first(&link, ttl).await }).await?;
+        let (link, history) = (server.link().await?, History::new(config.clone()));
+        let leases = link.request(server.timeouts().request, Leases::grant_first(&link, ttl));
+        let (leases, ()) = tokio::join!(leases, history.look(link.clone()));
+        let leases = leases?;
         server.set_ttl(leases.ttl);
 
         // Apart, since a full server refuses every transaction that has a put in it.
@@ -55,7 +62,16 @@ impl Driver for EtcdDriver {
             async move { server.request(|link| protocol::leave(link.kv(), keys)).await }
         });
         let (keys, must_move) = Default::default();
-        Ok(Arc::new(EtcdSession { config, server, leases, joins, leaves, keys, must_move }))
+        Ok(Arc::new(EtcdSession {
+            config,
+            server,
+            history,
+            leases,
+            joins,
+            leaves,
+            keys,
+            must_move,
+        }))
     }
 }
 
@@ -87,6 +103,7 @@ async fn join(server: Arc<Server>, joins: Vec<Join>) -> Result<Vec<Result<Joined
 struct EtcdSession {
     config: Arc<Config>,
     server: Arc<Server>,
+    history: Arc<History>,
     leases: Leases,
     joins: Batcher<Join, Joined>,
     leaves: Batcher<String, bool>,
@@ -242,7 +259,9 @@ impl Session for EtcdSession {
     }
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
+        self.history.check_room().await?;
         let (joined, link) = self.create(entry, record).await?;
+        self.history.note_write(&link);
         let waiter = self.waiter(entry, joined.sequence);
         let (wakeups, limit) = (&link.wakeups, self.server.timeouts().request);
         let standing = match joined.queue.map(|queue| wakeups.standing_in(&waiter, &queue)) {
@@ -269,7 +288,11 @@ impl Session for EtcdSession {
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
         let Some(key) = self.key(entry) else { return Ok(false) };
-        self.server.request(|link| protocol::amend(link.kv(), &key, place.sequence, record)).await
+        let amend = |link| {
+            self.history.note_write(&link);
+            protocol::amend(link.kv(), &key, place.sequence, record)
+        };
+        self.server.request(amend).await
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
@@ -303,6 +326,7 @@ impl Session for EtcdSession {
         let mut renewal = Renewal::new(roster.taken_at());
         renewal.gone = self.find_gone(&link, limit, roster).await?;
         self.remove_strays(&link);
+        self.history.look_soon(&link);
         Ok(renewal)
     }
 
@@ -344,6 +368,19 @@ impl Session for EtcdSession {
         self.server.request(|link| async move { keep::extend(&link, stored, duration).await }).await
     }
 
+    async fn revoke(
+        &self,
+        name: &str,
+        stored: &Stored,
+        record: &str,
+        ttl: Duration,
+    ) -> Result<bool> {
+        let prefixes = (&*self.config.root, &*self.config.prefix(name));
+        self.server
+            .request(|link| async move { revoke(&link, prefixes, stored, record, ttl).await })
+            .await
+    }
+
     async fn evict(&self, _name: &str, stored: &Stored) -> Result<bool> {
         self.server.request(|link| protocol::evict(link.kv(), link.leases(), stored)).await
     }
@@ -358,8 +395,10 @@ impl Session for EtcdSession {
             let revoked = join_all(self.leases.ids().into_iter().map(revoke)).await;
             let is_gone =
                 |revoked: &Result<()>| revoked.as_ref().is_err_and(|e| e.kind() == ErrorKind::Lost);
-            revoked.into_iter().filter(|revoked| !is_gone(revoked)).collect()
+            revoked.into_iter().filter(|revoked| !is_gone(revoked)).collect::<Result<()>>()
         };
-        self.server.request(revoke).await
+        self.server.request(revoke).await?;
+        let _ = timeout(CLOSING_COMPACTION, self.history.idle()).await;
+        Ok(())
     }
 }

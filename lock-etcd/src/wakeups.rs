@@ -155,10 +155,12 @@ impl Wakeups {
         }
     }
 
-    /// Follows only the entries that are ahead of the waiter, since no others can join there.
+    /// Follows only the entries that are ahead of the waiter, since no others can join there. Only a
+    /// placeholder can, so it must hear of puts too.
     async fn follow_front(&self, waiter: &Waiter) -> Result<Verdict> {
         let Waiter { prefix, sequence, mode } = waiter;
-        let mut watch = self.watches.watch(prefix.clone().into(), deletions().with_prefix()).await;
+        let mut watch =
+            self.watches.watch(prefix.clone().into(), WatchOptions::new().with_prefix()).await;
         let front = protocol::snapshot(self.kv.clone(), prefix, Some(*sequence)).await?;
         let mut view = View::<()>::new(prefix, &front);
         if let Some(keys) = view.gate(*sequence, *mode) {

@@ -1,7 +1,11 @@
 //! The URLs of this backend.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -9,8 +13,12 @@ use lock_core::{
     Error, ErrorKind, Result,
     driver::{Credentials, Host, LockUrl, Settings, util::Timeouts},
 };
+use parking_lot::Mutex;
 
-use crate::keys::Keys;
+use crate::{
+    keys::{Keys, LEASES, MARKER},
+    recovery::Memory,
+};
 
 pub(crate) const SCHEMES: [&str; 8] = [
     "redis",
@@ -42,21 +50,26 @@ pub(crate) struct Config {
     pub(crate) url: LockUrl,
     pub(crate) db: u32,
     pub(crate) replicas: u32,
-    pub(crate) recovery_wait: Duration,
+    pub(crate) recovery_wait: Option<Duration>,
     pub(crate) keys: Keys,
+    /// The marker and the leases of a server that has all keys.
+    pub(crate) first_gate: [String; 2],
     pub(crate) timeouts: Timeouts,
     /// Set once the one address turns out to have several servers behind it, or may have.
     sharded: AtomicBool,
+    /// By the number of their marker.
+    memories: Mutex<HashMap<u32, Option<Arc<Memory>>>>,
 }
 
 impl Config {
     pub(crate) fn new(url: &LockUrl) -> Result<Self> {
         let (deployment, db) = deployment(url)?;
-        let recovery_wait = url.duration("recovery_wait")?.unwrap_or_default();
-        if recovery_wait > MAX_RECOVERY_WAIT {
-            return Err(invalid(format!("a recovery_wait of {recovery_wait:?} is over 48h")));
+        let recovery_wait = url.duration("recovery_wait")?;
+        if let Some(wait) = recovery_wait.filter(|wait| *wait > MAX_RECOVERY_WAIT) {
+            return Err(invalid(format!("a recovery_wait of {wait:?} is over 48h")));
         }
         let settings @ Settings { namespace, ttl, .. } = url.settings();
+        let keys = Keys::new(prefix(url)?, namespace);
         Ok(Self {
             deployment,
             hosts: hosts(url)?,
@@ -64,8 +77,10 @@ impl Config {
             db,
             replicas: replicas(url)?,
             recovery_wait,
-            keys: Keys::new(prefix(url)?, namespace),
+            first_gate: [MARKER, LEASES].map(|helper| keys.of_gate(0, helper)),
+            keys,
             sharded: AtomicBool::new(false),
+            memories: Mutex::default(),
             timeouts: Timeouts::new(settings, *ttl),
         })
     }
@@ -79,8 +94,31 @@ impl Config {
         self.is_cluster() || self.sharded.load(Relaxed)
     }
 
+    /// Whether the one address may have several servers behind it.
+    pub(crate) fn is_proxy(&self) -> bool {
+        self.is_sharded() && !self.is_cluster()
+    }
+
     pub(crate) fn set_sharded(&self) {
         self.sharded.store(true, Relaxed);
+    }
+
+    pub(crate) fn allows_data_loss(&self) -> bool {
+        self.url.settings().allow_data_loss
+    }
+
+    pub(crate) fn has_recovery_wait(&self) -> bool {
+        self.recovery_wait.is_some_and(|wait| !wait.is_zero())
+    }
+
+    /// Whether grants ever wait for a server that has lost data.
+    pub(crate) fn has_gate(&self) -> bool {
+        !self.allows_data_loss() || self.has_recovery_wait()
+    }
+
+    pub(crate) fn memory(&self, marker: u32) -> Option<Arc<Memory>> {
+        let new = || Memory::new(self).map(Arc::new);
+        self.memories.lock().entry(marker).or_insert_with(new).clone()
     }
 }
 

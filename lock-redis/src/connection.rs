@@ -1,21 +1,32 @@
 //! One connection to one master. The crate's own reconnecting connections miss silent links and
 //! demoted masters, and its cluster client sends commands twice.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicU32},
+    time::Duration,
+};
 
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::util::{Batcher, Endpoint},
+    driver::{
+        Standing,
+        recovery::Redial,
+        util::{Batcher, Endpoint},
+    },
 };
 use parking_lot::Mutex;
 use redis::{AsyncConnectionConfig, PushInfo, PushKind, Value, aio::MultiplexedConnection};
+use tokio::time::Instant;
 
 use crate::{
-    config::Config,
+    config::{Config, Deployment},
     error::{classify, is_cross_slot},
+    keys::GATE,
     protocol::{self, Call, Op},
-    recovery::{Recovery, server_time},
-    socket::{self, Login, query},
+    recovery::Recovery,
+    socket::{self, Login, Opened, query},
     uncontended::{self, Streak},
     wakeups::Wakeups,
 };
@@ -29,8 +40,12 @@ pub(crate) struct Connection {
     pub(crate) deafness: Option<Deafness>,
     /// The server's time at the last renewal.
     clock: Mutex<Duration>,
-    /// Present with `recovery_wait`.
-    recovery: Option<Recovery>,
+    pub(crate) recovery: Arc<Recovery>,
+    /// An operation is a name and a sequence, whose grant a script did not find safe.
+    reviews: Batcher<(String, u64), Standing>,
+    pub(crate) redial: Redial,
+    /// Whether no proxy is on the way, so that only its name can come to mean another server.
+    pub(crate) is_direct: bool,
     /// Present if replicas must confirm. An operation is a name, for its cluster slot.
     replicas: Option<Batcher<String, ()>>,
     streak: Streak,
@@ -44,13 +59,14 @@ pub(crate) enum Deafness {
 }
 
 impl Connection {
-    /// `failed_over` is as in [`Recovery::find`].
+    /// `first_marker` is the number of the first marker that the server may have.
     pub(crate) async fn open(
         config: Arc<Config>,
         wakeups: Arc<Wakeups>,
         endpoint: Endpoint,
-        failed_over: Option<bool>,
+        first_marker: Arc<AtomicU32>,
     ) -> Result<Self> {
+        let redial = Redial::new(config.timeouts, Instant::now());
         let login = Login::current(&config, config.db).await?;
         let main =
             socket::open_with(&endpoint, &login, receiving(wakeups.clone(), endpoint.clone()));
@@ -61,18 +77,13 @@ impl Connection {
             }
             socket::open(&endpoint, &login).await.map(Some)
         };
-        let ((redis, protocol), second) = tokio::try_join!(main, second)?;
+        let (Opened { redis, protocol, local }, second) = tokio::try_join!(main, second)?;
         // Proxies that know only RESP2 send a script to the server of its first key, and refuse nothing.
         if !protocol.supports_resp3() {
             config.set_sharded();
         }
 
-        let recovery = async {
-            if config.recovery_wait.is_zero() {
-                return Ok(None);
-            }
-            Recovery::find(&config, &redis, failed_over).await.map(Some)
-        };
+        let recovery = Arc::new(Recovery::new(config.clone(), redis.clone(), first_marker));
         // In a cluster a renewal is a call for each name, and they would all bring the script.
         let load_script = async {
             if config.is_cluster() {
@@ -85,13 +96,29 @@ impl Connection {
             }
             let (is_master, deafness) = tokio::join!(
                 expect_master(&config, redis.clone()),
-                subscribe(redis.clone(), &wakeups.channel)
+                subscribe(redis.clone(), [wakeups.channel.clone(), config.keys.lock(GATE)])
             );
             is_master.and(deafness)
         };
-        let (deafness, clock, recovery, ()) =
-            tokio::join!(greet, server_time(&redis), recovery, load_script);
+        // A cluster's master must first have a majority. Until then its predecessor may still renew.
+        let look = async { if config.is_cluster() { Ok(()) } else { recovery.look().await } };
+        let is_direct = async {
+            config.deployment == Deployment::Single
+                && config.has_gate()
+                && is_direct(redis.clone(), &endpoint, local).await
+        };
+        let (deafness, clock, look, is_direct, ()) =
+            tokio::join!(greet, server_time(&redis), look, is_direct, load_script);
         let deafness = deafness?;
+        // Any other failure comes again with the first grant, and need not stop a client that only reads.
+        if config.has_recovery_wait() {
+            look?;
+        }
+        let reviewer = recovery.clone();
+        let reviews = Batcher::spawn(1, usize::MAX, move |grants| {
+            let recovery = reviewer.clone();
+            async move { recovery.admit(grants).await }
+        });
         let replicas = second.map(|second| {
             let (config, endpoint) = (config.clone(), endpoint.clone());
             let wait = move |names| {
@@ -99,14 +126,16 @@ impl Connection {
             };
             Batcher::spawn(1, usize::MAX, wait)
         });
-        let (clock, recovery) = (Mutex::new(clock?), recovery?);
         Ok(Self {
             config,
             wakeups,
             redis,
             deafness,
-            clock,
+            clock: Mutex::new(clock?),
             recovery,
+            reviews,
+            redial,
+            is_direct,
             replicas,
             streak: Streak::default(),
         })
@@ -118,15 +147,16 @@ impl Connection {
 
     /// Runs `ops`, and returns the reply to each.
     pub(crate) async fn run(&self, ops: &[Op]) -> Result<Vec<Result<Value>>> {
+        let gate = if self.config.has_gate() { self.recovery.argument() } else { String::new() };
         let call = Call {
             config: &self.config,
             channel: &self.wakeups.channel,
             // The engine gives a session up nine tenths of a TTL after its last renewal.
             not_after: *self.clock.lock() + self.config.timeouts.ttl * 8 / 10,
-            replication_id: self.recovery.as_ref().map_or("", |recovery| &recovery.replication_id),
+            gate: &gate,
         };
-        // The small scripts know neither of slots nor of the replication id.
-        if !self.streak.favours(ops) || self.config.is_sharded() || self.recovery.is_some() {
+        // The small scripts know nothing of slots.
+        if !self.streak.favours(ops) || self.config.is_sharded() {
             let replies = self.run_protocol(&call, ops).await?;
             self.streak.note(&replies);
             return Ok(replies);
@@ -161,14 +191,9 @@ impl Connection {
         Ok(())
     }
 
-    /// Fails while `recovery_wait` forbids new grants.
-    pub(crate) fn allow_grant(&self) -> Result<()> {
-        self.recovery.as_ref().map_or(Ok(()), Recovery::allow_grant)
-    }
-
-    /// See [`Recovery::is_outdated`].
-    pub(crate) fn is_outdated(&self, sequence: u64) -> bool {
-        self.recovery.as_ref().is_some_and(|recovery| recovery.is_outdated(sequence))
+    /// Looks at the server, and says whether a grant that it has made may be used.
+    pub(crate) async fn admit(&self, name: &str, sequence: u64) -> Result<Standing> {
+        self.reviews.call((name.to_owned(), sequence)).await
     }
 
     /// Waits until enough replicas have all that this server has answered so far.
@@ -184,7 +209,10 @@ impl Connection {
 fn receiving(wakeups: Arc<Wakeups>, endpoint: Endpoint) -> AsyncConnectionConfig {
     AsyncConnectionConfig::new().set_push_sender(move |push: PushInfo| {
         match (push.kind, push.data.get(1)) {
-            (PushKind::Disconnection, _) => endpoint.close(),
+            (PushKind::Disconnection, _) => {
+                endpoint.close();
+                wakeups.disturb();
+            }
             (PushKind::Message, Some(Value::BulkString(text))) if !endpoint.is_closed() => {
                 wakeups.receive(text);
             }
@@ -194,8 +222,11 @@ fn receiving(wakeups: Arc<Wakeups>, endpoint: Endpoint) -> AsyncConnectionConfig
     })
 }
 
-async fn subscribe(mut redis: MultiplexedConnection, channel: &str) -> Result<Option<Deafness>> {
-    match redis.subscribe(channel).await.map_err(classify) {
+async fn subscribe(
+    mut redis: MultiplexedConnection,
+    channels: [String; 2],
+) -> Result<Option<Deafness>> {
+    match redis.subscribe(&channels).await.map_err(classify) {
         Ok(()) => Ok(None),
         Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(Some(Deafness::NoChannels)),
@@ -224,6 +255,23 @@ async fn wait_for_replicas(
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
     Ok(vec![Ok(()); names.len()])
+}
+
+/// Whether the server sees the addresses that the client does. Any server may have a loopback address.
+async fn is_direct(
+    redis: MultiplexedConnection,
+    endpoint: &Endpoint,
+    local: Option<SocketAddr>,
+) -> bool {
+    let client: String = query(redis, &["CLIENT", "INFO"]).await.unwrap_or_default();
+    let address = |key| client.split(' ').find_map(|word| word.strip_prefix(key)?.parse().ok());
+    address("laddr=") == Some(endpoint.address())
+        && (!endpoint.address().ip().is_loopback() || local.is_some() && address("addr=") == local)
+}
+
+async fn server_time(redis: &MultiplexedConnection) -> Result<Duration> {
+    let (seconds, micros): (u32, u32) = query(redis.clone(), &["TIME"]).await?;
+    Ok(Duration::from_secs(seconds.into()) + Duration::from_micros(micros.into()))
 }
 
 async fn expect_master(config: &Config, redis: MultiplexedConnection) -> Result<()> {

@@ -26,7 +26,7 @@ pub(crate) fn classify(error: RedisError) -> Error {
 /// Errors from inside the script arrive as text, with the code anywhere in it. Redis 6.2 puts a
 /// dash before it, and gives none for ACL and cluster errors, which only their words tell.
 pub(crate) fn classify_text(text: &str) -> Error {
-    const RETRY: [&str; 14] = [
+    const RETRY: [&str; 13] = [
         "READONLY",
         "LOADING",
         "BUSY",
@@ -38,7 +38,6 @@ pub(crate) fn classify_text(text: &str) -> Error {
         "TRYAGAIN",
         "CLUSTERDOWN",
         "LATE",
-        "NEWMASTER",
         "clients",
         "cluster",
     ];

@@ -7,6 +7,11 @@ pub(crate) const ENTRIES: &str = "entries";
 pub(crate) const COUNTER: &str = "counter";
 /// A lock's helper keys, in the order in which the script takes them.
 pub(crate) const HELPERS: [&str; 4] = ["queue", ENTRIES, "members", COUNTER];
+/// Starts the names under which a server's marker and leases are, and is that of their channel. No
+/// lock has such a name, since names are escaped.
+pub(crate) const GATE: &str = "%gate";
+pub(crate) const MARKER: &str = "marker";
+pub(crate) const LEASES: &str = "leases";
 const SLOTS: u16 = 16384;
 
 pub(crate) struct Keys {
@@ -46,6 +51,16 @@ impl Keys {
 
     pub(crate) fn helper(&self, name: &str, helper: &str) -> String {
         self.write_helper(&mut String::new(), name, helper).to_owned()
+    }
+
+    /// One of the keys that the names on a server share. The number picks their slot.
+    pub(crate) fn of_gate(&self, number: u32, helper: &str) -> String {
+        self.helper(&format!("{GATE}{number}"), helper)
+    }
+
+    /// What those keys have before their number.
+    pub(crate) fn start_of_gates(&self) -> String {
+        [&self.prefix, "{", &self.start, GATE].concat()
     }
 
     /// A channel that no other session has.

@@ -8,24 +8,16 @@
 --   counter  string  the last sequence
 --
 -- An entry that holds gets its sequence as the reply, one that waits "<sequence> <wait>", and one
--- that is gone 0. Lua would print only 14 of a sequence's 16 digits, so it is kept as text.
-
-local keys, args, call, format, match = KEYS, ARGV, redis.call, string.format, string.match
+-- that is gone 0. The sequence is negative if the client must run review.lua before it uses the grant.
+-- Lua would print only 14 of a sequence's 16 digits, so it is kept as text.
 
 -- ARGV has these, and then verb, id and record for each operation. The verb of a join is its mode.
-local ttl_text, channel, not_after, replication_id = args[1], args[2], args[3], args[4]
+local ttl_text, channel, not_after, gate = args[1], args[2], args[3], args[4]
 
 -- id, sequence
 local HOLDER, HOLDER_PATTERN = 'lock-any/1 %s %s ', '^lock%-any/1 (%x+) (%d+) (.*)'
 -- expiry, ttl, sequence, mode, w(aits) or h(olds), channel
 local ENTRY, ENTRY_PATTERN = '%.0f %s %s %s %s %s ', '^(%d+) (%d+) (%d+) (%w+) ([wh]) (%S+) (.*)'
-
--- A client with recovery_wait has worked out when this server may grant. That says nothing of
--- another server behind the same connection, or of this one after a change of role.
-if replication_id ~= ''
-  and not string.find(call('INFO', 'replication'), 'master_replid:' .. replication_id, 1, true) then
-  return redis.error_reply('NEWMASTER the server has restarted or changed its role')
-end
 
 -- The time of this call, in microseconds.
 local clock
@@ -48,6 +40,42 @@ local function next_sequence(counter)
   return sequence
 end
 
+-- Tells a waiter of its grant. With the word "safe" it need not look for itself. A user without
+-- channels may not publish, and a script cannot be rolled back.
+local function announce(to, id, sequence, its_ttl)
+  if gate ~= '' then find_marker(gate, keys[1]) end
+  local safe = has_info == '1' and is_safe(sequence + 0, its_ttl, micros())
+  redis.pcall('PUBLISH', to, id .. ' ' .. sequence .. (safe and ' safe' or ''))
+end
+
+-- Keeps the leases in step with what the operations did, and marks the grants that are not safe.
+local function finish(count, replies)
+  local renewed, left, expiry = {}, {}, nil
+  for n = 1, gate == '' and 0 or count do
+    local verb, reply = args[n * 3 + 2], replies[n]
+    local lease = ttl_text .. ' ' .. args[n * 3 + 3] .. ' ' .. keys[n * 5 - 4]
+    local may_grant = verb == 'renew' or match(verb, '^[xsp]%d*$')
+    local holds = type(reply) == 'number' and reply > 0
+    find_marker(gate, keys[1])
+    if verb == 'leave' or verb == 'detach' then
+      -- The lease of an entry that has expired stays, since its holder may still be winding up.
+      local its_expiry = reply == 0 and tonumber(redis.pcall('ZSCORE', leases_key, lease))
+      if holds or its_expiry and its_expiry * 1000 > micros() + 0 then left[#left + 1] = lease end
+    elseif (may_grant or verb == 'touch' or verb == 'amend')
+      and (holds or type(reply) == 'string' and string.sub(reply, 1, 1) ~= '!') then
+      expiry = expiry or format('%.0f', string.sub(micros(), 1, -4) + ttl_text)
+      renewed[#renewed + 1], renewed[#renewed + 2] = expiry, lease
+      if may_grant and holds and not is_safe(reply, ttl_text, micros(), tonumber(set_wait)) then
+        replies[n] = -reply
+      end
+    end
+  end
+  if renewed[1] then redis.pcall('ZADD', leases_key, unpack(renewed)) end
+  if left[1] then redis.pcall('ZREM', leases_key, unpack(left)) end
+  -- A lone operation's reply is not wrapped in an array.
+  return count == 1 and replies[1] or replies
+end
+
 -- What most operations are: an exclusive join, renewal or release, among exclusive entries that are
 -- alive. It does what the rest of this file would, and returns nothing in any other case. It comes
 -- first because Redis builds each function anew on every call, which costs as much as the commands.
@@ -64,7 +92,7 @@ local function shortcut(at, verb, id, record)
     call('ZREM', queue, heir)
     call('HDEL', entries, heir)
     call('SET', lock, format(HOLDER, heir, sequence) .. its_record, 'PXAT', expiry)
-    redis.pcall('PUBLISH', wakes, heir .. ' ' .. sequence)
+    announce(wakes, heir, sequence, its_ttl)
     return 1
   elseif micros() + 0 > not_after + 0 then
     return
@@ -91,14 +119,13 @@ local function shortcut(at, verb, id, record)
   end
 end
 
--- A lone operation's reply is not wrapped in an array.
 local count, replies, finished = (#args - 4) / 3, {}, true
 for n = 1, count do
   local ok, reply = pcall(shortcut, n * 5 - 4, unpack(args, n * 3 + 2, n * 3 + 4))
   replies[n] = ok and reply or false
   finished = finished and replies[n]
 end
-if finished then return count == 1 and replies[1] or replies end
+if finished then return finish(count, replies) end
 
 local GONE = 0
 local GROUP = 'lock-any/1 group'
@@ -157,7 +184,6 @@ local function limit_of(mode)
   return tonumber(string.sub(mode, 2)) or 2 ^ 32
 end
 
--- A user without channels may not publish, and a script cannot be rolled back.
 local function publish(to, message)
   redis.pcall('PUBLISH', to, message)
 end
@@ -249,7 +275,7 @@ local function advance(value, caller)
       if ahead < limit and not (exclusive and value) then
         value = grant(id, entry, value)
         any_granted, caller_granted = true, caller_granted or id == caller
-        if id ~= caller then publish(entry.channel, id .. ' ' .. entry.sequence) end
+        if id ~= caller then announce(entry.channel, id, entry.sequence, entry.ttl) end
       else
         soonest = math.min(soonest or entry.expiry, entry.expiry)
         if exclusive then break end
@@ -297,7 +323,8 @@ local function standing(id, sequence, value)
 end
 
 -- A keep is a last word on the record's first line: "keep=<until>" while its holder is there, and
--- "kept=<until>" once that has left. Returns the word and the time.
+-- "kept=<until>" once that has left. "live=<until>" stands before the former, and is when the entry
+-- would expire without its keep. Returns the word and the time.
 local function keep_of(record)
   local word, time = match(record, '^[^\n]* (ke[ep][pt])=(%d+)')
   return word, tonumber(time) or 0
@@ -306,6 +333,12 @@ end
 local function with_keep(record, word, time)
   local head, rest = match(record, '^([^\n]*)(.*)')
   return format('%s %s=%.0f', string.gsub(head, ' ke[ep][pt]=%d+', ''), word, time) .. rest
+end
+
+local function with_live_keep(record, time)
+  local head, rest = match(record, '^([^\n]*)(.*)')
+  head = format('%s live=%.0f', string.gsub(head, ' live=%d+', ''), now + ttl)
+  return with_keep(head .. rest, 'keep', time)
 end
 
 -- A full server refuses a script only if its first write can grow memory. This one changes nothing,
@@ -327,6 +360,7 @@ local function renew(id, record, value)
   if word ~= 'kept' then
     allow_growth()
     entry.expiry, entry.record = math.max(now + ttl, kept_until), record or entry.record
+    if word then entry.record = with_live_keep(entry.record, kept_until) end
     save(id, entry)
   end
   return entry.held and tonumber(entry.sequence) or standing(id, entry.sequence, value)
@@ -393,6 +427,27 @@ local function detach(id)
   return 1
 end
 
+-- A forced release: a placeholder takes the entry's place, for as long as its holder's guard may be
+-- valid. `request` is its id, the holder's TTL and the length of the old record; then both records.
+local function revoke(id, request)
+  local new_id, its_ttl, length, records = match(request, '^(%x+) (%d+) (%d+) (.*)')
+  local value = occupant()
+  local entry = load(id, value)
+  if not entry or not entry.held or entry.record ~= string.sub(records, 1, length) then return GONE end
+  local word, expiry = keep_of(entry.record), entry.expiry or now + 1 + call('PTTL', lock)
+  if word then
+    expiry = math.min(expiry, tonumber(match(entry.record, '^[^\n]* live=(%d+)')) or now + its_ttl)
+  end
+  if word == 'kept' or expiry <= now then return leave(id) end
+  remove(id)
+  if not entry.in_lock then call('ZADD', queue, '-' .. entry.sequence, new_id) end
+  entry.expiry, entry.record = expiry, with_keep(string.sub(records, length + 1), 'kept', expiry)
+  save(new_id, entry)
+  nudge(occupant())
+  tell_watchers()
+  return 1
+end
+
 local function extend(id, duration)
   local entry = load(id, occupant())
   local word, kept_until = keep_of(entry and entry.record or '')
@@ -439,6 +494,7 @@ local function run(verb, id, record)
   if verb == 'leave' then return leave(id) end
   if verb == 'detach' then return detach(id) end
   if verb == 'evict' then return leave(id, record) end
+  if verb == 'revoke' then return revoke(id, record) end
   if verb == 'extend' then return extend(id, record) end
   if verb == 'read' then return read() end
   if verb == 'watch' then return watch(id) end
@@ -462,4 +518,4 @@ for n = 1, count do
     replies[n] = ok and reply or '!' .. tostring(type(reply) == 'table' and reply.err or reply)
   end
 end
-return count == 1 and replies[1] or replies
+return finish(count, replies)

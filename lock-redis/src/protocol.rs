@@ -12,10 +12,10 @@ use crate::{
     config::Config,
     error::{classify, classify_text, malformed},
     keys::HELPERS,
-    script::{Script, is_unknown},
+    script::{Script, is_unknown, with_prelude},
 };
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("protocol.lua")));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(with_prelude!("protocol.lua")));
 
 /// One operation of the script.
 #[derive(Clone)]
@@ -28,6 +28,8 @@ pub(crate) enum Op {
     Read(String),
     Watch(String, EntryId),
     Evict(String, Stored),
+    /// With the placeholder's record, and the holder's TTL.
+    Revoke(String, Stored, String, Duration),
     Extend(String, Stored, Duration),
 }
 
@@ -37,7 +39,7 @@ impl Op {
             Self::Join(entry, _) | Self::Amend(entry, _) | Self::Keep(entry, _) => entry.name(),
             Self::Renew(entry) | Self::Leave(entry) => entry.name(),
             Self::Read(name) | Self::Watch(name, _) => name,
-            Self::Evict(name, _) | Self::Extend(name, ..) => name,
+            Self::Evict(name, _) | Self::Revoke(name, ..) | Self::Extend(name, ..) => name,
         }
     }
 
@@ -66,6 +68,16 @@ impl Op {
             Self::Read(_) => write("read", &"", b""),
             Self::Watch(_, id) => write("watch", id, b""),
             Self::Evict(_, stored) => write("evict", &stored.key, &stored.record),
+            Self::Revoke(_, stored, record, ttl) => {
+                let id = EntryId::parse(&stored.key).map(|id| id.of_placeholder().to_string());
+                let head =
+                    format!("{} {} {} ", id.unwrap_or_default(), millis(*ttl), stored.record.len());
+                write(
+                    "revoke",
+                    &stored.key,
+                    &[head.as_bytes(), &stored.record, record.as_bytes()].concat(),
+                );
+            }
             Self::Extend(_, stored, duration) => {
                 write("extend", &stored.key, millis(*duration).to_string().as_bytes());
             }
@@ -83,11 +95,16 @@ pub(crate) struct Call<'a> {
     pub(crate) channel: &'a str,
     /// On the server's clock. A call that arrives later takes and extends nothing.
     pub(crate) not_after: Duration,
-    /// If not empty, a server with another replication id refuses the call.
-    pub(crate) replication_id: &'a str,
+    /// As in `prelude.lua`.
+    pub(crate) gate: &'a str,
 }
 
 impl Call<'_> {
+    /// The marker and the leases, where a script may name them beside a lock's keys.
+    pub(crate) fn gate_keys(&self) -> &[String] {
+        if self.gate.is_empty() || self.config.is_sharded() { &[] } else { &self.config.first_gate }
+    }
+
     /// Runs `ops` in one call. In a cluster they must be on one name.
     pub(crate) async fn run(
         &self,
@@ -126,7 +143,8 @@ impl Call<'_> {
 
     fn write_arguments(&self, cmd: &mut Cmd, ops: &[Op]) {
         let (keys, is_cluster) = (&self.config.keys, self.config.is_cluster());
-        cmd.arg(ops.len() * (1 + HELPERS.len()) + usize::from(is_cluster));
+        let gate_keys = self.gate_keys();
+        cmd.arg(ops.len() * (1 + HELPERS.len()) + usize::from(is_cluster) + gate_keys.len());
         let mut key = String::with_capacity(128);
         for op in ops {
             cmd.arg(keys.write_lock(&mut key, op.name()));
@@ -139,8 +157,8 @@ impl Call<'_> {
             // the script could fail halfway, at a key that it has just deleted.
             cmd.arg(keys.write_helper(&mut key, ops.first().map_or("", Op::name), "absent"));
         }
-        cmd.arg(millis(self.config.timeouts.ttl)).arg(self.channel);
-        cmd.arg(self.not_after.as_micros()).arg(self.replication_id);
+        cmd.arg(gate_keys).arg(millis(self.config.timeouts.ttl)).arg(self.channel);
+        cmd.arg(self.not_after.as_micros()).arg(self.gate);
         for op in ops {
             op.write_arguments(cmd);
         }
@@ -177,8 +195,15 @@ pub(crate) async fn load_script(mut redis: MultiplexedConnection) {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Found {
     Gone,
-    Held { sequence: u64 },
-    Waiting { sequence: u64, look_again: Duration },
+    /// Unless it `is_safe`, the server must be looked at before the grant is used.
+    Held {
+        sequence: u64,
+        is_safe: bool,
+    },
+    Waiting {
+        sequence: u64,
+        look_again: Duration,
+    },
 }
 
 impl Found {
@@ -190,7 +215,9 @@ impl Found {
         };
         match reply {
             Value::Int(0) => Ok(Self::Gone),
-            Value::Int(sequence @ 1..) => Ok(Self::Held { sequence: sequence.unsigned_abs() }),
+            Value::Int(number) => {
+                Ok(Self::Held { sequence: number.unsigned_abs(), is_safe: *number > 0 })
+            }
             Value::BulkString(text) => waiting(text).ok_or_else(malformed),
             _ => Err(malformed()),
         }
@@ -199,12 +226,12 @@ impl Found {
     pub(crate) fn sequence(self) -> Option<u64> {
         match self {
             Self::Gone => None,
-            Self::Held { sequence } | Self::Waiting { sequence, .. } => Some(sequence),
+            Self::Held { sequence, .. } | Self::Waiting { sequence, .. } => Some(sequence),
         }
     }
 }
 
-/// The reply to `watch`; and to `leave`, `evict`, `keep` and `extend`, 1 if the entry was there.
+/// The reply to `watch`; and to `leave`, `evict`, `revoke`, `keep` and `extend`, 1 if the entry was there.
 pub(crate) fn number(reply: &Value) -> Result<u64> {
     match reply {
         Value::Int(number @ 0..) => Ok(number.unsigned_abs()),

@@ -5,6 +5,18 @@ use redis::{Cmd, ServerErrorKind, Value, aio::MultiplexedConnection};
 
 use crate::error::classify;
 
+/// The text of a script, with `prelude.lua` before it.
+macro_rules! with_prelude {
+    ($file:literal) => {
+        concat!(
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/recovery/prelude.lua")),
+            include_str!($file)
+        )
+    };
+}
+
+pub(crate) use with_prelude;
+
 pub(crate) struct Script {
     source: &'static str,
     hash: String,

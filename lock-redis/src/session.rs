@@ -7,7 +7,7 @@ use futures_util::future::{BoxFuture, join_all, try_join_all};
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{
-        Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored, Wake,
+        Driver, Entry, Pause, Place, Renewal, Roster, Session, Standing, Stored, Wake,
         util::{Link, spawn},
     },
 };
@@ -22,7 +22,7 @@ use crate::{
     rights,
     socket::query,
     topology::{Answer, Masters, Node},
-    wakeups::{Listener, POLL, Wakeups},
+    wakeups::{Grant, Listener, POLL, Wakeups},
     warnings,
 };
 
@@ -71,19 +71,34 @@ impl RedisSession {
     ) -> Result<Standing> {
         let (sequence, look_again) = match found {
             Found::Gone => return Ok(Standing::Gone),
-            Found::Held { sequence } => return self.granted(entry, sequence, &link).await,
+            Found::Held { sequence, is_safe } => {
+                return self.granted(entry, Grant { sequence, is_safe }, &link).await;
+            }
             Found::Waiting { sequence, look_again } => (sequence, look_again),
         };
         // The script publishes as it hands the key on, so its message is as good as its reply.
         // Only a check, though, has the replicas confirm the grant and minds the recovery wait.
-        let needs_check = self.config.replicas > 0 || !self.config.recovery_wait.is_zero();
-        let told = listener.wait(entry.name(), look_again);
+        let config = &self.config;
+        let (needs_check, has_gate) =
+            (config.replicas > 0 || config.has_recovery_wait(), config.has_gate());
+        let (told, master) = (
+            listener.wait(entry.name(), look_again),
+            self.masters.of(entry.name())?.master.clone(),
+        );
         Ok(Standing::Blocked(Box::pin(async move {
-            tokio::select! {
+            let grant = tokio::select! {
                 biased;
-                granted = told => if granted == Some(sequence) && !needs_check { Wake::Granted } else { Wake::Check },
-                () = link.endpoint().closed() => Wake::Check,
-                () = sleep(POLL), if link.deafness.is_some() => Wake::Check,
+                grant = told => grant.filter(|grant| grant.sequence == sequence && !needs_check),
+                () = link.endpoint().closed() => None,
+                () = sleep(POLL), if link.deafness.is_some() => None,
+            };
+            let is_safe = |grant: Grant| {
+                grant.is_safe && link.recovery.allows(sequence) && master.check_majority().is_ok()
+            };
+            if grant.is_some_and(|grant| !has_gate || is_safe(grant)) {
+                Wake::Granted
+            } else {
+                Wake::Check
             }
         })))
     }
@@ -91,24 +106,52 @@ impl RedisSession {
     async fn granted(
         &self,
         entry: &Entry,
-        sequence: u64,
+        grant: Grant,
         link: &Link<Connection>,
     ) -> Result<Standing> {
+        let master = &self.masters.of(entry.name())?.master;
         if !entry.is_granted() {
-            link.allow_grant()?;
-            // Its requests then queue again, and get a token above all of the old master's.
-            if link.is_outdated(sequence) {
-                return Ok(Standing::Gone);
+            master.check_majority()?;
+            link.redial.note_use();
+            if !grant.is_safe || !link.recovery.allows(grant.sequence) {
+                let review = link
+                    .call(self.config.timeouts.request, link.admit(entry.name(), grant.sequence));
+                match Box::pin(review)
+                    .await
+                    .flatten()
+                    .inspect_err(|_| self.masters.refresh_soon())?
+                {
+                    Standing::Granted => {}
+                    standing => return Ok(standing),
+                }
             }
         }
         if self.config.replicas > 0 {
-            Box::pin(self.masters.of(entry.name())?.master.confirm(link, entry.name())).await?;
+            Box::pin(master.confirm(link, entry.name())).await?;
         }
         Ok(Standing::Granted)
     }
 
-    /// Extends the entries on one node, and says for each whether it exists.
-    async fn renew_on(&self, node: &Node, entries: &[Listed<'_>]) -> Result<Vec<Result<bool>>> {
+    /// Fails if the server of `name` cannot be trusted with a keep of this length.
+    async fn check_keep(&self, name: &str, duration: Duration) -> Result<()> {
+        if duration <= self.ttl() || self.config.allows_data_loss() {
+            return Ok(());
+        }
+        let link = self.masters.of(name)?.master.link().await?;
+        if link.recovery.info().check_keep().is_err() {
+            // It may have been configured since the last renewal.
+            link.call(self.config.timeouts.request, link.recovery.look()).await??;
+        }
+        link.recovery.info().check_keep()
+    }
+
+    /// Extends the entries on one node, and says for each whether it exists. It may move `proven` back.
+    async fn renew_on(
+        &self,
+        node: &Node,
+        entries: &[Listed<'_>],
+        proven: &Mutex<Instant>,
+    ) -> Result<Vec<Result<bool>>> {
         let (master, limit) = (&node.master, self.config.timeouts.renewal);
         // A node's first connection may take longer, and the other nodes' entries cannot wait for it.
         let link = timeout(limit * 2, master.link()).await;
@@ -119,8 +162,16 @@ impl RedisSession {
         let extend = async {
             if ops.is_empty() { Ok(Vec::new()) } else { master.send(&link, limit, &ops).await }
         };
-        let (clock, replies, is_master) = tokio::join!(biased; link.request(limit, link.read_clock()), extend, master.is_still_master(&link));
-        clock.and(is_master)?;
+        let (clock, replies, confirmed) = tokio::join!(
+            biased;
+            link.request(limit, link.read_clock()),
+            extend,
+            master.is_still_master(&link, were_granted.contains(&true)),
+        );
+        if let Some(confirmed) = clock.and(confirmed)? {
+            let mut proven = proven.lock();
+            *proven = confirmed.min(*proven);
+        }
 
         let mut outcomes = Vec::with_capacity(entries.len());
         for ((listed, was_granted), reply) in entries.iter().zip(were_granted).zip(replies?) {
@@ -222,7 +273,20 @@ impl Session for RedisSession {
         self.masters.of(name).map_or(0, |node| node_id(&node))
     }
 
+    fn pause(&self) -> Option<Pause> {
+        let nodes = self.masters.all();
+        let pauses = nodes.iter().filter_map(|node| node.master.current_link()?.recovery.pause());
+        pauses.max_by_key(|pause| pause.until)
+    }
+
+    async fn disturbed(&self) {
+        self.wakeups.disturbed().await;
+    }
+
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
+        if let Some(duration) = entry.keep_for() {
+            Box::pin(self.check_keep(entry.name(), duration)).await?;
+        }
         let listener = self.wakeups.listen(entry.id());
         let (reply, link) = self.run(Op::Join(entry.clone(), record.to_owned())).await?;
         let found = Found::parse(&reply)?;
@@ -273,8 +337,15 @@ impl Session for RedisSession {
         for (_, entries) in shares.values_mut() {
             entries.sort_unstable_by_key(|(entry, _)| entry.name());
         }
-        let results =
-            join_all(shares.values().map(|(node, entries)| self.renew_on(node, entries))).await;
+        let proven = Mutex::new(roster.taken_at());
+        let renewals = shares.values().map(|(node, entries)| self.renew_on(node, entries, &proven));
+        let (mut results, ()) = tokio::join!(join_all(renewals), self.masters.survey());
+        renewal.proven = proven.into_inner();
+        for ((node, _), result) in shares.values().zip(&mut results) {
+            if let (Ok(_), Err(error)) = (&result, node.master.check_majority()) {
+                *result = Err(error);
+            }
+        }
         for ((_, entries), result) in shares.values().zip(&results) {
             for (index, (entry, _)) in entries.iter().enumerate() {
                 match result.as_ref().ok().and_then(|outcomes| outcomes.get(index)) {
@@ -325,7 +396,19 @@ impl Session for RedisSession {
     }
 
     async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
+        self.check_keep(name, duration).await?;
         self.run_confirmed(name, Op::Extend(name.to_owned(), stored.clone(), duration)).await
+    }
+
+    async fn revoke(
+        &self,
+        name: &str,
+        stored: &Stored,
+        record: &str,
+        ttl: Duration,
+    ) -> Result<bool> {
+        let op = Op::Revoke(name.to_owned(), stored.clone(), record.to_owned(), ttl);
+        Ok(protocol::number(&self.run(op).await?.0)? == 1)
     }
 
     async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {

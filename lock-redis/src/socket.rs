@@ -34,9 +34,16 @@ impl<'a> Login<'a> {
     }
 }
 
+pub(crate) struct Opened {
+    pub(crate) redis: MultiplexedConnection,
+    pub(crate) protocol: ProtocolVersion,
+    /// The connection's own address, if it is plain TCP.
+    pub(crate) local: Option<SocketAddr>,
+}
+
 /// A connection that needs no pushed messages.
 pub(crate) async fn open(endpoint: &Endpoint, login: &Login<'_>) -> Result<MultiplexedConnection> {
-    Ok(open_with(endpoint, login, AsyncConnectionConfig::new()).await?.0)
+    Ok(open_with(endpoint, login, AsyncConnectionConfig::new()).await?.redis)
 }
 
 /// Speaks RESP3, with `options`; or RESP2, without them, if the server has no `HELLO`.
@@ -44,13 +51,13 @@ pub(crate) async fn open_with(
     endpoint: &Endpoint,
     login: &Login<'_>,
     options: AsyncConnectionConfig,
-) -> Result<(MultiplexedConnection, ProtocolVersion)> {
+) -> Result<Opened> {
     let (resp2, resp3) = (ProtocolVersion::RESP2, ProtocolVersion::RESP3);
     match connect(endpoint, login, resp3, options).await {
         Err(error) if error.kind() == ErrorKind::Unsupported => {
-            Ok((connect(endpoint, login, resp2, AsyncConnectionConfig::new()).await?, resp2))
+            connect(endpoint, login, resp2, AsyncConnectionConfig::new()).await
         }
-        connected => Ok((connected?, resp3)),
+        connected => connected,
     }
 }
 
@@ -59,26 +66,25 @@ async fn connect(
     login: &Login<'_>,
     protocol: ProtocolVersion,
     options: AsyncConnectionConfig,
-) -> Result<MultiplexedConnection> {
+) -> Result<Opened> {
     let client = client(endpoint, login, protocol)?;
     // The connection's link sets the timeouts.
     let options = options.set_connection_timeout(None).set_response_timeout(None);
     if login.tls.is_some() || endpoint.host().socket().is_some() {
         let options = options.set_dns_resolver(Resolved(endpoint.address()));
-        return client
-            .get_multiplexed_async_connection_with_config(&options)
-            .await
-            .map_err(classify);
+        let redis = client.get_multiplexed_async_connection_with_config(&options).await;
+        return Ok(Opened { redis: redis.map_err(classify)?, protocol, local: None });
     }
     // The crate runs a connection in a Tokio task of its own, unless we bring the stream.
     let stream = TcpStream::connect(endpoint.address()).await;
     let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
     let stream = stream.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))?;
-    let settings = client.get_connection_info().redis_settings();
+    let (settings, local) =
+        (client.get_connection_info().redis_settings(), stream.local_addr().ok());
     let opened = MultiplexedConnection::new_with_config(settings, stream, options).await;
     let (redis, running) = opened.map_err(classify)?;
     endpoint.spawn(running);
-    Ok(redis)
+    Ok(Opened { redis, protocol, local })
 }
 
 pub(crate) async fn query<T: FromRedisValue>(

@@ -25,15 +25,28 @@ use crate::error::malformed;
 /// How often a name is polled while nothing can be pushed.
 pub(crate) const POLL: Duration = Duration::from_millis(200);
 
+/// A server that evicts the marker again and again would otherwise keep every client busy.
+const BETWEEN_DISTURBANCES: Duration = Duration::from_millis(500);
+
+/// What a script has published for a waiter.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) sequence: u64,
+    /// The script has found that the server has lost no data.
+    pub(crate) is_safe: bool,
+}
+
 pub(crate) struct Wakeups {
     /// The session's own channel.
     pub(crate) channel: String,
-    /// Each hears the sequence that was granted, or `None` if it should look for itself.
-    listeners: Mutex<HashMap<EntryId, oneshot::Sender<Option<u64>>>>,
+    /// Each hears of its grant, or `None` if it should look for itself.
+    listeners: Mutex<HashMap<EntryId, oneshot::Sender<Option<Grant>>>>,
     /// One per name, since one look moves the whole queue.
     alarms: Mutex<HashMap<String, Arc<Alarm>>>,
     /// Those who watch a name, by an id made from it.
     watchers: Mutex<HashMap<EntryId, Watchers>>,
+    disturbed: Notify,
+    next_disturbance: Mutex<Instant>,
 }
 
 #[derive(Default)]
@@ -95,8 +108,21 @@ impl Alarm {
 
 impl Wakeups {
     pub(crate) fn new(channel: String) -> Arc<Self> {
-        let (listeners, alarms, watchers) = Default::default();
-        Arc::new(Self { channel, listeners, alarms, watchers })
+        let (listeners, alarms, watchers, disturbed) = Default::default();
+        let next_disturbance = Mutex::new(Instant::now());
+        Arc::new(Self { channel, listeners, alarms, watchers, disturbed, next_disturbance })
+    }
+
+    /// Asks for a renewal at once: the server has hung up, has lost its marker, or is new.
+    pub(crate) fn disturb(&self) {
+        self.disturbed.notify_one();
+    }
+
+    pub(crate) async fn disturbed(&self) {
+        let next = *self.next_disturbance.lock();
+        sleep_until(next).await;
+        self.disturbed.notified().await;
+        *self.next_disturbance.lock() = Instant::now() + BETWEEN_DISTURBANCES;
     }
 
     /// Returns the id under which the script is to tell of changes to `name`, and what hears it.
@@ -121,18 +147,23 @@ impl Wakeups {
         Listener { wakeups: self.clone(), id, told, alarm: None }
     }
 
-    /// Takes a message from the script: `<id> <sequence>` for a grant, or `<id>` alone.
+    /// Takes a message from a script: `<id> <sequence> [safe]` for a grant, `<id>` alone, or `lost`.
     pub(crate) fn receive(&self, message: &[u8]) {
+        if message == b"lost" {
+            return self.disturb();
+        }
         let mut words = str::from_utf8(message).unwrap_or_default().split(' ');
         if let Some(id) = words.next().and_then(EntryId::parse) {
             if let Some(watchers) = self.watchers.lock().get(&id) {
                 watchers.changed.notify_waiters();
             }
-            self.tell(id, words.next().and_then(|sequence| sequence.parse().ok()));
+            let sequence = words.next().and_then(|sequence| sequence.parse().ok());
+            let is_safe = words.next() == Some("safe");
+            self.tell(id, sequence.map(|sequence| Grant { sequence, is_safe }));
         }
     }
 
-    pub(crate) fn tell(&self, id: EntryId, granted: Option<u64>) {
+    pub(crate) fn tell(&self, id: EntryId, granted: Option<Grant>) {
         if let Some(listener) = self.listeners.lock().remove(&id) {
             let _ = listener.send(granted);
         }
@@ -148,17 +179,17 @@ impl Wakeups {
 pub(crate) struct Listener {
     wakeups: Arc<Wakeups>,
     id: EntryId,
-    told: oneshot::Receiver<Option<u64>>,
+    told: oneshot::Receiver<Option<Grant>>,
     alarm: Option<(String, Arc<Alarm>)>,
 }
 
 impl Listener {
-    /// Resolves with the sequence that was granted, or with `None` when it is time to look again.
+    /// Resolves with the grant, or with `None` when it is time to look again.
     pub(crate) fn wait(
         mut self,
         name: &str,
         look_again: Duration,
-    ) -> impl Future<Output = Option<u64>> + use<> {
+    ) -> impl Future<Output = Option<Grant>> + use<> {
         let new =
             || Arc::new(Alarm { at: Mutex::new(Instant::now()), brought_forward: Notify::new() });
         let alarm = self.wakeups.alarms.lock().entry(name.to_owned()).or_insert_with(new).clone();

@@ -1,22 +1,17 @@
 //! What makes a deployment unsafe or slow for locks, in sentences for an operator.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{
-    config::Config,
-    connection::Deafness,
-    socket::{info_field, query},
-    topology::Node,
-};
+use crate::{config::Config, connection::Deafness, topology::Node};
 
 pub(crate) async fn find(config: &Config, nodes: &[Arc<Node>]) -> Vec<String> {
     let asked = nodes.iter().map(|node| of_node(config, node));
     let mut warnings = join_all(asked).await.concat();
-    let (wait, ttl) = (config.recovery_wait, config.timeouts.ttl);
-    if !wait.is_zero() && wait < ttl {
+    let is_short = |wait: &Duration| *wait < config.timeouts.ttl && !config.allows_data_loss();
+    if let Some(wait) = config.recovery_wait.filter(is_short) {
         warnings.push(format!(
             "a recovery_wait of {wait:?} is below the TTL, so it does not prevent two holders"
         ));
@@ -43,23 +38,18 @@ async fn of_node(config: &Config, node: &Node) -> Vec<String> {
             "{cause}, so waiters poll five times a second, and a hand-over takes up to 200ms"
         ));
     }
-    let info = timeout_at(deadline, query::<String>(link.redis(), &["INFO"]));
-    let Ok(Ok(info)) = info.await else { return warnings };
-    if let Some(policy) =
-        info_field(&info, "maxmemory_policy").filter(|policy| *policy != "noeviction")
-    {
-        warnings.push(format!(
-            "maxmemory-policy is {policy:?}, so Redis may evict a held lock; use noeviction"
-        ));
+    let info = link.recovery.info();
+    if config.allows_data_loss() {
+        return warnings;
     }
-    let replicas =
-        info_field(&info, "connected_slaves").and_then(|count| count.parse().ok()).unwrap_or(0);
-    if config.replicas < replicas && config.recovery_wait < config.timeouts.ttl {
-        warnings.push(format!(
-            "replicas={} is too low for this master: a failover may promote a replica that lacks a \
-             grant; use replicas={replicas}, or a recovery_wait above the TTL",
-            config.replicas
-        ));
+    if !info.is_known() {
+        let warning = "the server does not answer INFO, so a failover, an old snapshot or an eviction \
+                       may go unnoticed, and make two holders";
+        warnings.push(warning.to_owned());
+    } else if info.can_evict() {
+        let warning = "the server can evict keys, and grants nothing for a TTL after each time that it \
+                       does; use maxmemory-policy noeviction";
+        warnings.push(warning.to_owned());
     }
     warnings
 }

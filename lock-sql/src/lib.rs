@@ -12,6 +12,7 @@ mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod protocol;
+mod recovery;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 #[cfg(any(feature = "postgres", feature = "mysql"))]

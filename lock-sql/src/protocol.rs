@@ -14,10 +14,16 @@ use std::{collections::HashMap, time::Duration};
 
 use lock_core::{Error, ErrorKind, Result, store::Item};
 
-use crate::statement::{Statement, Value};
+use crate::{
+    recovery::Probe,
+    statement::{Statement, Value},
+};
 
 /// Clients raise different marks, so that their deletes seldom wait for each other.
 pub(crate) const MARKS: u8 = 16;
+
+/// A new row's version is at least the time in microseconds, shifted by this.
+const TIME_SHIFT: u32 = 7;
 
 /// What differs between the databases.
 pub(crate) struct Dialect {
@@ -31,6 +37,9 @@ pub(crate) struct Dialect {
     pub(crate) raise_existing: fn(table: &str) -> String,
     /// Makes an update that sets the version to a value, and tells it in [`Reply::number`].
     pub(crate) set_and_tell: fn(table: &str, value: &str, condition: &str) -> String,
+    /// The statements that do what [`Table::create`] says, in one step.
+    pub(crate) create: fn(&Table) -> Vec<Statement>,
+    pub(crate) probe: Probe,
 }
 
 #[derive(Clone)]
@@ -56,9 +65,14 @@ pub(crate) struct Reply {
     pub(crate) rows: Vec<Vec<String>>,
 }
 
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
 impl Reply {
+    /// The first row, which must have this many columns. `NULL` is empty.
+    pub(crate) fn row<const N: usize>(&self) -> Result<&[String; N]> {
+        self.rows.first().and_then(|row| row.first_chunk()).ok_or_else(malformed)
+    }
+
     /// For a database that tells a number as a row.
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
     pub(crate) fn of_rows(affected: u64, rows: Vec<Vec<String>>) -> Self {
         let number = rows.first().and_then(|row| row.first()?.parse().ok());
         Self { affected, number, rows }
@@ -72,9 +86,12 @@ pub(crate) struct Script<'a> {
     /// For each operation, the index of its statement.
     places: Vec<usize>,
     numbering: usize,
+    /// The least version that an update gives.
+    floor: u64,
 }
 
 /// The table as one client uses it.
+#[derive(Clone)]
 pub(crate) struct Table {
     /// Quoted.
     pub(crate) name: String,
@@ -95,13 +112,16 @@ impl Op {
 }
 
 impl Table {
-    pub(crate) fn create(&self) -> String {
-        format!("CREATE TABLE IF NOT EXISTS {} {}", self.name, self.dialect.columns)
+    /// Makes the table, and gives it a first mark, which tells it from one that was emptied.
+    pub(crate) fn create(&self) -> [String; 2] {
+        let Dialect { columns, keep_existing, .. } = self.dialect;
+        let create = format!("CREATE TABLE IF NOT EXISTS {} {columns}", self.name);
+        [create, format!("{} ('#0', 0, 0, '') {keep_existing}", self.insert())]
     }
 
-    pub(crate) fn script<'a>(&self, ops: &'a [Op], mark: u8) -> Script<'a> {
+    pub(crate) fn script<'a>(&self, ops: &'a [Op], mark: u8, floor: u64) -> Script<'a> {
         let mut script =
-            Script { statements: Vec::new(), ops, places: vec![0; ops.len()], numbering: 0 };
+            Script { statements: Vec::new(), ops, places: vec![0; ops.len()], numbering: 0, floor };
         if ops.iter().any(|op| op.written_key().is_some()) {
             self.add_transaction(&mut script, mark);
         }
@@ -128,7 +148,7 @@ impl Table {
         let mut writes: Vec<_> = ops.iter().enumerate().collect();
         writes.sort_by_key(|(_, op)| op.written_key());
         for (index, op) in writes {
-            if let Some(statement) = self.write(op) {
+            if let Some(statement) = self.write(op, script.floor) {
                 script.places[index] = script.push(statement);
             }
         }
@@ -137,7 +157,7 @@ impl Table {
             |op: &Op| if let Op::Delete { version, .. } = op { Some(*version) } else { None };
         if let Some(version) = ops.iter().filter_map(deleted).max() {
             let raise = (dialect.raise_existing)(table);
-            let sql = format!("{} ('#{mark}', ?, 0, '') {raise}", self.insert());
+            let sql = format!("{} ('#{mark}', ?, 0, 'mark') {raise}", self.insert());
             script.push(Statement::new(sql, [Value::Number(version), Value::Number(version)]));
         }
         let inserts = ops.iter().filter(|op| matches!(op, Op::Insert { .. }));
@@ -145,7 +165,7 @@ impl Table {
             // The clock keeps versions rising if the table is lost, or restored from a backup.
             let Dialect { greatest, now, .. } = dialect;
             let next = format!(
-                "(SELECT n FROM (SELECT {greatest}(COALESCE(MAX(version), 0) + 1, {now} >> 7) AS n \
+                "(SELECT n FROM (SELECT {greatest}(COALESCE(MAX(version), 0) + 1, {now} >> {TIME_SHIFT}) AS n \
                  FROM {table} WHERE name < '$') AS marks)"
             );
             let condition = format!("{} AND version = 0", keys.sql);
@@ -155,7 +175,7 @@ impl Table {
         script.push(Statement::plain("COMMIT"));
     }
 
-    fn write(&self, op: &Op) -> Option<Statement> {
+    fn write(&self, op: &Op, floor: u64) -> Option<Statement> {
         let (table, Dialect { now, keep_existing, .. }) = (&self.name, self.dialect);
         match op {
             Op::Insert { key, value } => Some(Statement::new(
@@ -164,10 +184,15 @@ impl Table {
             )),
             Op::Update { key, value, version } => Some(Statement::new(
                 format!(
-                    "UPDATE {table} SET version = version + 1, written = {now}, value = ? \
+                    "UPDATE {table} SET version = ?, written = {now}, value = ? \
                      WHERE name = ? AND version = ?"
                 ),
-                [Value::text(value), Value::text(key), Value::Number(*version)],
+                [
+                    Value::Number(next(*version, floor)),
+                    Value::text(value),
+                    Value::text(key),
+                    Value::Number(*version),
+                ],
             )),
             Op::Delete { key, version } => Some(Statement::new(
                 format!("DELETE FROM {table} WHERE name = ? AND version = ?"),
@@ -177,7 +202,7 @@ impl Table {
         }
     }
 
-    fn insert(&self) -> String {
+    pub(crate) fn insert(&self) -> String {
         format!("INSERT INTO {} (name, version, written, value) VALUES", self.name)
     }
 
@@ -187,6 +212,19 @@ impl Table {
             format!("SELECT name, value, version, written, {now} FROM {table} WHERE {condition}");
         Statement::new(sql, values)
     }
+}
+
+fn next(version: u64, floor: u64) -> u64 {
+    version.saturating_add(1).max(floor)
+}
+
+/// The version that the clock gives a new row at `time`.
+pub(crate) fn version_at(time: Duration) -> u64 {
+    u64::try_from(time.as_micros() >> TIME_SHIFT).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn malformed() -> Error {
+    Error::new(ErrorKind::Other, "the database's reply is not what was asked for")
 }
 
 /// The condition that a row has one of `keys`, unless there are none.
@@ -204,8 +242,6 @@ impl Script<'_> {
 
     /// The outcome of each operation, from the reply to each statement.
     pub(crate) fn outcomes(&self, replies: &[Reply]) -> Result<Vec<Outcome>> {
-        let malformed =
-            || Error::new(ErrorKind::Other, "the database's reply is not what was asked for");
         let mut read = HashMap::new();
         let outcome = |(op, place): (&Op, &usize)| {
             let reply = replies.get(*place)?;
@@ -223,7 +259,7 @@ impl Script<'_> {
                 }
                 _ if reply.affected == 0 => Outcome::Swapped(None),
                 Op::Insert { .. } => Outcome::Swapped(Some(replies.get(self.numbering)?.number?)),
-                Op::Update { version, .. } => Outcome::Swapped(Some(version.checked_add(1)?)),
+                Op::Update { version, .. } => Outcome::Swapped(Some(next(*version, self.floor))),
                 Op::Delete { version, .. } => Outcome::Swapped(Some(*version)),
             })
         };

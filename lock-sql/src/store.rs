@@ -6,12 +6,18 @@ use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream};
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::util::Batcher,
-    store::{Item, Store},
+    driver::{
+        Settings,
+        recovery::Gate,
+        util::{Batcher, Timeouts},
+    },
+    store::{Item, Store, StoreDriver},
 };
+use tokio::{sync::OnceCell, time::Instant};
 
 use crate::{
-    protocol::{MARKS, Op, Outcome, Reply, Table},
+    protocol::{MARKS, Op, Outcome, Reply, Table, malformed},
+    recovery::Recovery,
     statement::Statement,
 };
 
@@ -23,7 +29,16 @@ pub(crate) trait Database: Send + Sync + 'static {
     /// Runs the statements in order, and replies to each. After an error no transaction is open.
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure>;
 
-    fn warnings(&self) -> Vec<String> {
+    /// The table that every user means by this one.
+    async fn find(&self, table: &Table) -> Result<Table> {
+        Ok(table.clone())
+    }
+
+    /// Closes the connection, so that the next request makes another.
+    fn disconnect(&self) {}
+
+    /// One for each host of the URL; or none, if they are sure to reach this connection's server.
+    async fn new_connections(&self) -> Vec<Box<dyn Database>> {
         Vec::new()
     }
 
@@ -34,6 +49,10 @@ pub(crate) trait Database: Send + Sync + 'static {
 
     /// As [`Store::announce`].
     async fn announce(&self, _key: &str) {}
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
 }
 
 pub(crate) struct Failure {
@@ -47,31 +66,94 @@ impl From<Error> for Failure {
     }
 }
 
-pub(crate) struct SqlStore {
+/// `connect` gives each session its connections: one for requests, and perhaps one for renewals.
+pub(crate) fn driver<D: Database, const N: usize>(
+    settings: &Settings,
+    table: Table,
+    connect: impl Fn() -> [D; N] + Send + Sync + 'static,
+) -> StoreDriver {
+    let (gate, timeouts) =
+        (Gate::new(settings, None).map(Arc::new), Timeouts::new(settings, settings.ttl));
+    StoreDriver::new(settings, move || {
+        let databases = connect().map(|database| Arc::new(database) as Arc<dyn Database>);
+        let recovery = gate.clone().map(|gate| Recovery::new(gate, databases.to_vec(), timeouts));
+        let session = Arc::new(Session { named: table.clone(), table: OnceCell::new(), recovery });
+        let renewals =
+            databases.get(1).map(|database| Arc::new(SqlStore::new(&session, database, true)) as _);
+        SqlStore { renewals, ..SqlStore::new(&session, &databases[0], false) }
+    })
+}
+
+/// What a session's connections have in common.
+struct Session {
+    /// As the URL names it.
+    named: Table,
+    /// Set once it has been found and reviewed. No write comes before that.
+    table: OnceCell<Table>,
+    recovery: Option<Recovery>,
+}
+
+impl Session {
+    async fn table(&self, database: &Arc<dyn Database>) -> Result<&Table> {
+        let find = async || {
+            let table = database.find(&self.named).await?;
+            if let Some(recovery) = &self.recovery {
+                recovery.review(database, &table, (&[], &[])).await?;
+                recovery.expect_one_primary(&**database, &table).await?;
+            }
+            Ok(table)
+        };
+        self.table.get_or_try_init(|| Box::pin(find())).await
+    }
+
+    /// Only the connection that `renews` spends round trips on a review that is merely due.
+    async fn run(
+        &self,
+        database: &Arc<dyn Database>,
+        ops: &[Op],
+        mark: u8,
+        renews: bool,
+    ) -> Result<Vec<Outcome>> {
+        let table = self.table(database).await?;
+        let mut script = table.script(ops, mark, self.recovery.as_ref().map_or(0, Recovery::floor));
+        let Some(recovery) = &self.recovery else {
+            return script.outcomes(&run_on_table(&**database, table, &script.statements).await?);
+        };
+        let (check, own_row) = recovery.check(table, ops);
+        let may_show_a_grant = ops.iter().any(|op| !matches!(op, Op::Delete { .. }));
+        script.statements.extend(may_show_a_grant.then_some(check));
+        let replies = run_on_table(&**database, table, &script.statements).await?;
+        let outcomes = script.outcomes(&replies)?;
+        if may_show_a_grant {
+            let checked =
+                (replies.get(script.statements.len() - 1).ok_or_else(malformed)?, own_row.as_ref());
+            let is_unchanged = recovery.is_unchanged(&**database, checked, (ops, &outcomes))?;
+            if !is_unchanged || renews && recovery.is_review_due() {
+                Box::pin(recovery.review(database, table, (ops, &outcomes))).await?;
+            }
+        }
+        Ok(outcomes)
+    }
+}
+
+struct SqlStore {
+    session: Arc<Session>,
     database: Arc<dyn Database>,
     batcher: Batcher<Op, Outcome>,
     renewals: Option<Arc<dyn Store>>,
 }
 
 impl SqlStore {
-    pub(crate) fn new(table: &Arc<Table>, database: impl Database) -> Self {
-        let (database, table, mark) = (Arc::new(database), table.clone(), fastrand::u8(..MARKS));
-        let sender = database.clone();
+    fn new(session: &Arc<Session>, database: &Arc<dyn Database>, renews: bool) -> Self {
+        let (sender, mark) = ((session.clone(), database.clone()), fastrand::u8(..MARKS));
         let send = move |ops: Vec<Op>| {
-            let (database, table) = (sender.clone(), table.clone());
+            let (session, database) = sender.clone();
             async move {
-                let script = table.script(&ops, mark);
-                let replies = run_on_table(&*database, &table, &script.statements).await?;
-                Ok(script.outcomes(&replies)?.into_iter().map(Ok).collect())
+                Ok(session.run(&database, &ops, mark, renews).await?.into_iter().map(Ok).collect())
             }
         };
-        Self { database, batcher: Batcher::spawn(1, OPS_PER_SCRIPT, send), renewals: None }
-    }
-
-    /// A store with a second connection, for renewals.
-    #[cfg(any(feature = "postgres", feature = "mysql"))]
-    pub(crate) fn pair(table: &Arc<Table>, [requests, renewals]: [impl Database; 2]) -> Self {
-        Self { renewals: Some(Arc::new(Self::new(table, renewals))), ..Self::new(table, requests) }
+        let batcher = Batcher::spawn(1, OPS_PER_SCRIPT, send);
+        Self { session: session.clone(), database: database.clone(), batcher, renewals: None }
     }
 
     async fn items(&self, op: Op) -> Result<Vec<(String, Item)>> {
@@ -88,7 +170,7 @@ impl SqlStore {
 }
 
 /// Runs `statements`, and makes the table first if it is missing.
-async fn run_on_table(
+pub(crate) async fn run_on_table(
     database: &dyn Database,
     table: &Table,
     statements: &[Statement],
@@ -98,7 +180,7 @@ async fn run_on_table(
         Err(Failure { error, lacks_table: false }) => error,
         Err(_) => {
             // It also fails if another client makes the table at the same moment.
-            let created = database.run(&[Statement::plain(table.create())]).await;
+            let created = database.run(&(table.dialect.create)(table)).await;
             match (database.run(statements).await, created) {
                 (Ok(replies), _) => return Ok(replies),
                 (Err(Failure { lacks_table: true, .. }), Err(failure)) | (Err(failure), _) => {
@@ -107,14 +189,19 @@ async fn run_on_table(
             }
         }
     };
+    Err(with_cure(error, table))
+}
+
+/// Adds to a refusal the statements that an administrator can run.
+pub(crate) fn with_cure(error: Error, table: &Table) -> Error {
     if error.kind() != ErrorKind::PermissionDenied || !error.to_string().contains(" denied ") {
-        return Err(error);
+        return error;
     }
-    let (create, name) = (table.create(), &table.name);
+    let ([create, fill], name) = (table.create(), &table.name);
     let message = format!(
-        "{error}; an administrator can run: {create}; GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO <user>;"
+        "{error}; an administrator can run: {create}; {fill}; GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO <user>;"
     );
-    Err(Error::new(ErrorKind::PermissionDenied, message))
+    Error::new(ErrorKind::PermissionDenied, message)
 }
 
 fn mismatch() -> Error {
@@ -176,6 +263,21 @@ impl Store for SqlStore {
 
     async fn announce(&self, key: &str) {
         self.database.announce(key).await;
+    }
+
+    fn gate(&self) -> Option<&Gate> {
+        Some(&self.session.recovery.as_ref()?.gate)
+    }
+
+    fn outdated_below(&self) -> u64 {
+        self.session.recovery.as_ref().map_or(0, Recovery::outdated_below)
+    }
+
+    async fn confirm_server(&self, is_holding: bool) -> Result<Option<Instant>> {
+        let Session { recovery: Some(recovery), named, .. } = &*self.session else {
+            return Ok(None);
+        };
+        recovery.confirm_server(&*self.database, named, is_holding).await
     }
 
     async fn warnings(&self) -> Vec<String> {

@@ -47,6 +47,7 @@ pub mod support {
         kit::with_defaults,
         port::Port,
         process::{Process, output_of},
+        servers::Clock,
         wait::window_fills,
     };
 }
@@ -92,6 +93,7 @@ macro_rules! conformance {
         $crate::tests!($lock, $site, conformance::admin:
             inspect_and_list_show_who_holds
             force_release_needs_the_holders_token
+            forced_release_frees_the_name_once_the_holder_lets_go
             force_release_spares_the_next_fair_holder_of_the_same_client
             releases_made_together_each_get_their_own_answer
         );

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
@@ -29,6 +30,7 @@ pub struct Proxy {
     port: Port,
     rules: watch::Sender<Rules>,
     counts: Arc<Counts>,
+    server: Arc<Mutex<String>>,
 }
 
 /// Connections are numbered as they arrive, so a bound covers those that exist, or all.
@@ -80,9 +82,10 @@ impl Proxy {
     pub(crate) fn rewriting(port: Port, server: &str, rewrites: Vec<Rewrite>) -> Self {
         let listener = net::TcpListener::bind(port.address()).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let proxy = Self { port, rules: watch::Sender::default(), counts: Arc::default() };
+        let server = Arc::new(Mutex::new(server.to_owned()));
+        let proxy = Self { port, rules: watch::Sender::default(), counts: Arc::default(), server };
         let (rules, counts) = (proxy.rules.subscribe(), proxy.counts.clone());
-        let accept = accept(listener, server.to_owned(), rules, counts, rewrites.into());
+        let accept = accept(listener, proxy.server.clone(), rules, counts, rewrites.into());
         thread::spawn(move || {
             Builder::new_current_thread().enable_all().build().unwrap().block_on(accept)
         });
@@ -92,6 +95,11 @@ impl Proxy {
     /// Where clients connect.
     pub fn address(&self) -> String {
         self.port.address()
+    }
+
+    /// Sends new connections to another server, as a name that moves does. The old ones stay.
+    pub fn redirect(&self, server: &str) {
+        server.clone_into(&mut self.server.lock());
     }
 
     /// Closes all connections, and every new one.
@@ -147,7 +155,7 @@ impl Proxy {
 
 async fn accept(
     listener: net::TcpListener,
-    server: String,
+    server: Arc<Mutex<String>>,
     rules: watch::Receiver<Rules>,
     counts: Arc<Counts>,
     rewrites: Arc<[Rewrite]>,
@@ -166,7 +174,7 @@ async fn accept(
             counts: counts.clone(),
             rewrites: rewrites.clone(),
         };
-        tokio::spawn(link.relay(client, server.clone()));
+        tokio::spawn(link.relay(client, server.lock().clone()));
     }
 }
 

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use lock_core::driver::{Entry, Place, Stored};
-use zookeeper_client::{Client, CreateMode, Error};
+use zookeeper_client::{Acls, Client, CreateMode, Error};
 
 use crate::{
     error::{Result, existed},
-    listing::Child,
+    listing::{Child, keep_node, node_prefix},
     tree::Tree,
 };
 
@@ -59,7 +59,7 @@ impl Tree {
             writer.add_create(&path, data.as_bytes(), &persistent)?;
             match writer.commit().await.map_err(Error::from) {
                 // An earlier attempt has landed, and the time must count from this one.
-                Err(Error::NodeExists) if self.lengthen(zk, &path, duration).await? => {
+                Err(Error::NodeExists) if self.lengthen(zk, &path, None, duration).await? => {
                     return Ok(true);
                 }
                 Err(Error::NodeExists) => {}
@@ -75,14 +75,65 @@ impl Tree {
         stored: &Stored,
         duration: Duration,
     ) -> Result<bool> {
-        self.lengthen(zk, &self.child(name, &stored.key), duration).await
+        self.lengthen(zk, &self.child(name, &stored.key), Some(stored.version), duration).await
     }
 
-    /// Returns false if the keep has run out or just been changed.
-    async fn lengthen(&self, zk: &Client, path: &str, duration: Duration) -> Result<bool> {
+    /// Removes the entry's node, and leaves a keep of `ttl` in its place. Without a node the holder has
+    /// left, and its keep is removed.
+    pub(crate) async fn revoke(
+        &self,
+        zk: &Client,
+        name: &str,
+        stored: &Stored,
+        record: &str,
+        ttl: Duration,
+    ) -> Result<bool> {
+        let Some(Child { id: Some(id), mode, number, keep, .. }) = Child::parse(stored.key.clone())
+        else {
+            return Ok(false);
+        };
+        let node = self.child(name, &format!("{}{number:010}", node_prefix(id, mode)));
+        let (path, data) =
+            (self.child(name, &keep_node(id, mode, number)), data(record, stored.sequence, ttl));
+        let (mut writer, version) = (zk.new_multi_writer(), i32::try_from(stored.version).ok());
+        if keep.is_some() {
+            writer.add_set_data(&path, data.as_bytes(), version)?;
+            writer.add_delete(&node, None)?;
+        } else {
+            // The holder and the waiters must be able to remove it, whoever this client is.
+            let acls = match zk.get_acl(&node).await {
+                Err(Error::NoNode) => return Ok(false),
+                found => found?.0,
+            };
+            writer.add_create(
+                &path,
+                data.as_bytes(),
+                &CreateMode::Persistent.with_acls(Acls::new(&acls)),
+            )?;
+            writer.add_delete(&node, version)?;
+        }
+        match writer.commit().await.map_err(Error::from) {
+            Err(Error::NoNode) if keep.is_some() => existed(zk.delete(&path, version).await),
+            // It has got a keep since it was read.
+            Err(Error::NodeExists) => Ok(false),
+            revoked => existed(revoked),
+        }
+    }
+
+    /// Returns false if the keep has run out, has just been changed, or has another `version`.
+    async fn lengthen(
+        &self,
+        zk: &Client,
+        path: &str,
+        version: Option<i64>,
+        duration: Duration,
+    ) -> Result<bool> {
         let Some(Some(keep)) = self.keeps(zk, &[path.to_owned()]).await?.pop() else {
             return Ok(false);
         };
+        if version.is_some_and(|version| version != i64::from(keep.version)) {
+            return Ok(false);
+        }
         if keep.left > duration + Duration::from_secs(1) {
             return Ok(true);
         }

@@ -303,6 +303,18 @@ impl Session for ZkSession {
             .await
     }
 
+    async fn revoke(
+        &self,
+        name: &str,
+        stored: &Stored,
+        record: &str,
+        ttl: Duration,
+    ) -> Result<bool> {
+        self.server
+            .request(|zk, _| async move { self.tree.revoke(&zk, name, stored, record, ttl).await })
+            .await
+    }
+
     async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
         self.server.request(|zk, _| async move { self.tree.evict(&zk, name, stored).await }).await
     }

@@ -29,6 +29,9 @@ pub(crate) enum Action {
     Amend { id: String, record: String },
     /// Removes the entry. Given a record, it does so only if the entry still has it.
     Remove { id: String, record: Option<String> },
+    /// If the entry still has the record `old`, gives it the record `new`, and moves it to a session of
+    /// its own that nobody renews.
+    Revoke { id: String, old: String, new: String },
     /// Extends the session, and replies with its entries.
     Renew,
     /// Replies with the entries whose keys start with `prefix`.

@@ -110,6 +110,7 @@ impl State {
             Action::Remove { id, record } => self.remove(|row| {
                 row.id == id && record.as_ref().is_none_or(|record| *record == row.record)
             }),
+            Action::Revoke { id, old, new } => self.revoke(&id, &old, new),
             Action::Renew => {
                 *renewed = Instant::now();
                 self.find(|row| row.session == session)
@@ -126,6 +127,17 @@ impl State {
     fn remove(&mut self, matches: impl Fn(&Row) -> bool) -> Vec<Row> {
         self.removed.notify_waiters();
         self.rows.extract_if(.., |row| matches(row)).collect()
+    }
+
+    fn revoke(&mut self, id: &str, old: &str, new: String) -> Vec<Row> {
+        let Some(row) = self.rows.iter_mut().find(|row| row.id == id && row.record == old) else {
+            return Vec::new();
+        };
+        // It ends when the holder's session would have, without further renewals.
+        let session = fastrand::u64(..);
+        self.sessions.insert(session, self.sessions[&row.session]);
+        (row.id, row.session, row.record) = (format!("{id}-revoked"), session, new);
+        vec![row.clone()]
     }
 
     fn end(&mut self, session: u64) -> Vec<Row> {

@@ -101,6 +101,11 @@ impl Session for ToySession {
         Ok(queue.iter().map(stored).collect())
     }
 
+    async fn revoke(&self, _: &str, stored: &Stored, record: &str, _: Duration) -> Result<bool> {
+        let (id, old) = (stored.key.clone(), String::from_utf8_lossy(&stored.record).into_owned());
+        Ok(!self.call(Action::Revoke { id, old, new: record.to_owned() }).await?.is_empty())
+    }
+
     async fn evict(&self, _name: &str, stored: &Stored) -> Result<bool> {
         // Another record means that the entry has passed to another holder since it was read.
         let record = String::from_utf8_lossy(&stored.record).into_owned();

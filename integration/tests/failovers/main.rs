@@ -1,13 +1,16 @@
-//! Servers with several members, while a leader, a master or a slot moves. Each test causes that itself.
+//! Servers that lose data, or whose leader, master or slot moves. Each test causes that itself.
 
 #[path = "../common/mod.rs"]
 mod common;
 
+mod data_loss;
 mod etcd;
 mod redis;
+mod redis_data_loss;
 mod redis_recovery;
 mod redis_setups;
 mod redis_topologies;
+mod sql_data_loss;
 mod zookeeper;
 
 /// The tests of every server that has a quorum.

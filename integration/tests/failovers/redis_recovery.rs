@@ -1,44 +1,29 @@
-//! Restarts and failovers that lose data, and what keeps them from making two holders.
+//! Failovers that lose data, and the settings `recovery_wait` and `replicas`.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
 use lock_any::{DistributedLockExt, Guard, Loss};
 use lock_testkit::{
-    Backend, Client, Kit, Proxy, Servers, Setup, eventually, is_renewed, soon, support::Port,
+    Backend, Kit, Proxy, Servers, Setup, eventually, is_renewed, soon, support::Port,
 };
 use tokio::time::sleep;
 
 use crate::{
     common::{assert_refusal_is_explained, connect, kit},
+    data_loss::{CAREFUL, assert_next_grant_follows_the_loss, far_client},
     redis::{cluster, fail_over, master_of_a, sentinel, stop_replication},
 };
-
-/// For a holder that is to lose its lock, and for whoever takes it next.
-const CAREFUL: &str = "ttl=6s&recovery_wait=7s";
-
-/// A client with a proxy of its own in front of each member.
-async fn far_client(kit: &Kit, settings: &str) -> (Client, Vec<Proxy>) {
-    let (url, proxies) = kit.servers().proxied();
-    let url = format!("{url}?namespace={}&{settings}", kit.namespace());
-    (kit.connect(url).await.unwrap(), proxies)
-}
 
 async fn assert_recovering(kit: &Kit, name: &str) {
     let client = connect(&kit.url("recovery_wait=1h")).await.unwrap();
     assert_refusal_is_explained(&client, name, "recovery_wait").await;
 }
 
-async fn assert_next_grant_follows_the_loss(kit: &Kit, holder: &Guard) {
-    let next = soon(kit.client(CAREFUL).await.lock(holder.name())).await.unwrap();
-    assert!(!holder.is_held(), "two hold at once: {holder:?} and {next:?}");
-    assert!(next.token() > holder.token());
-}
-
 #[test]
 fn recovery_wait_counts_from_the_servers_start() {
     let before_start = Instant::now();
-    kit(Setup::new(Backend::Redis)).run(async |kit| {
+    kit(Setup::new(Backend::Redis).uptime(Duration::ZERO)).run(async |kit| {
         assert_recovering(kit, "a").await;
         drop(soon(kit.client("recovery_wait=4s").await.lock("b")).await.unwrap());
         assert!(before_start.elapsed() >= Duration::from_secs(4));
@@ -48,33 +33,11 @@ fn recovery_wait_counts_from_the_servers_start() {
     });
 }
 
-async fn empty_restart_makes_no_second_holder(kit: &Kit) {
-    let (servers, master) = (kit.servers(), master_of_a(kit));
-    let (client, proxies) = far_client(kit, CAREFUL).await;
-    let holder = soon(client.lock("a")).await.unwrap();
-    // So that no renewal tells it.
-    proxies.iter().for_each(Proxy::freeze);
-    servers.kill(master);
-    servers.launch(master);
-    servers.wait_until_serving();
-    assert_next_grant_follows_the_loss(kit, &holder).await;
-}
-
-#[test]
-fn empty_restart_makes_no_second_holder_on_one_server() {
-    kit(Setup::new(Backend::Redis)).run(empty_restart_makes_no_second_holder);
-}
-
-#[test]
-fn empty_restart_makes_no_second_holder_in_a_cluster() {
-    cluster(0).run(empty_restart_makes_no_second_holder);
-}
-
 /// Sequences are the server's time, and an old master may go on giving them out during the wait.
 #[test]
 fn request_made_during_the_wait_gets_a_sequence_from_after_it() {
     let wait_ends = SystemTime::UNIX_EPOCH.elapsed().unwrap() + Duration::from_secs(4);
-    kit(Setup::new(Backend::Redis)).run(async |kit| {
+    kit(Setup::new(Backend::Redis).uptime(Duration::ZERO)).run(async |kit| {
         let guard = soon(kit.client("recovery_wait=4s").await.lock("a")).await.unwrap();
         assert!(Duration::from_micros(u64::from(guard.token()) >> 8) >= wait_ends);
     });
@@ -191,18 +154,26 @@ fn failover_with_two_replicas_makes_no_second_holder_if_one_must_confirm() {
 }
 
 #[test]
-fn warning_says_when_fewer_replicas_must_confirm_than_the_master_has() {
-    sentinel(2).run(async |kit| {
-        for (settings, warned) in [
-            ("", true),
-            ("replicas=1", true),
-            ("replicas=2", false),
-            ("recovery_wait=29s", true),
-            ("recovery_wait=30s", false),
-        ] {
-            let warnings = connect(&kit.url(settings)).await.unwrap().warnings().concat();
-            assert_eq!(warnings.contains("replicas=2"), warned, "with {settings:?}: {warnings:?}");
-        }
+fn renewal_needs_a_majority_of_a_clusters_masters() {
+    cluster(1).run(async |kit| {
+        let (master, (client, proxies)) = (master_of_a(kit), far_client(kit, CAREFUL).await);
+        let holder = soon(client.lock("a")).await.unwrap();
+        // Its master goes on answering, as one does that has not heard of a takeover.
+        let others = proxies.iter().enumerate().filter(|(member, _)| *member != master);
+        others.for_each(|(_, proxy)| proxy.freeze());
+        assert_eq!(soon(holder.lost()).await, Loss::Expired);
+    });
+}
+
+#[test]
+fn url_with_one_sentinel_still_needs_a_majority() {
+    sentinel(1).run(async |kit| {
+        let (_, proxies) = kit.servers().proxied();
+        let url = format!("redis+sentinel://{}/main?{CAREFUL}", proxies[2].address());
+        let holder = connect(&url).await.unwrap().lock("a").await.unwrap();
+        is_renewed(&holder).await;
+        proxies[3..].iter().for_each(Proxy::freeze);
+        assert_eq!(soon(holder.lost()).await, Loss::Expired);
     });
 }
 

@@ -47,7 +47,7 @@ fn failover_loses_an_unreplicated_grant_unless_replicas_must_confirm() {
 
         // The old master stays up and takes writes, so only Sentinel can tell of the change.
         fail_over(servers).await;
-        let newcomer = kit.client("").await;
+        let newcomer = kit.client("recovery_wait=0s").await;
         assert!(newcomer.lock("a").await.unwrap().token() > unreplicated.token());
         assert_eq!(soon(unreplicated.lost()).await, Loss::Revoked);
         assert!(newcomer.try_lock("confirmed").await.unwrap().is_none());
@@ -93,7 +93,7 @@ fn holders_and_waiters_survive_a_slot_migration() {
             (one.lock("a").await.unwrap(), Request::new("a").with_mode(lock_any::Mode::Shared));
         let waiters = [queued(&other, reader).await, queued(&one, Request::new("a")).await];
 
-        let from = (0..3).find(|member| servers.cli(*member, &["DBSIZE"]) != "0").unwrap();
+        let from = master_of_a(kit);
         let to = (from + 1) % 3;
         let [from_id, to_id] = [from, to].map(|member| servers.cli(member, &["CLUSTER", "MYID"]));
         servers.cli(to, &["CLUSTER", "SETSLOT", &slot, "IMPORTING", &from_id]);
@@ -115,7 +115,7 @@ fn holders_and_waiters_survive_a_slot_migration() {
         }
 
         is_renewed(&holder).await;
-        assert_eq!(servers.cli(from, &["DBSIZE"]), "0");
+        assert_eq!(servers.cli(from, &["KEYS", "*:a*"]), "");
         let mut holder = holder;
         for waiter in waiters {
             assert!(!waiter.is_finished());
@@ -132,7 +132,7 @@ fn lock_all_spans_slots_and_a_frozen_master_costs_only_its_own_locks() {
         let client = kit.client("").await;
         let guards =
             client.lock_all(&names.iter().map(String::as_str).collect::<Vec<_>>()).await.unwrap();
-        assert!((0..3).all(|member| servers.cli(member, &["DBSIZE"]) != "0"));
+        assert!((0..3).all(|member| !servers.cli(member, &["KEYS", "*:counter"]).is_empty()));
         let frozen_keys = servers.cli(0, &["KEYS", &format!("{}:*", kit.namespace())]);
         let is_frozen =
             |name: &str| frozen_keys.lines().any(|key| key.ends_with(&format!(":{name}")));

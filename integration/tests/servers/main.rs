@@ -6,6 +6,7 @@ mod common;
 mod blocking;
 mod etcd;
 mod exit;
+mod forks;
 mod kubernetes;
 mod redis;
 mod services;

@@ -14,7 +14,7 @@ use crate::{
 
 const NOTE: &str = "night";
 
-/// Checks that the process `old:7` holds `name`, and that the next grant follows its removal.
+/// Checks that the process `old:7` holds `name`, and that the next grant follows its keep's removal.
 async fn assert_held_by_the_release(client: &Client, name: &str, token: i64, is_kept: bool) {
     let token = Token::try_from(token).unwrap();
     let status = client.inspect(name).await.unwrap();
@@ -26,7 +26,9 @@ async fn assert_held_by_the_release(client: &Client, name: &str, token: i64, is_
     assert!(holder.since().is_some() && client.try_lock(name).await.unwrap().is_none());
     assert_eq!(client.extend(name, token, Duration::from_secs(1)).await.unwrap(), is_kept);
     assert!(client.force_release(name, token).await.unwrap());
-    assert!(client.lock(name).await.unwrap().token() > token);
+    // A holder that is there has a day to let go.
+    let next = client.try_lock(name).await.unwrap();
+    assert_eq!(next.map(|next| next.token() > token), is_kept.then_some(true));
 }
 
 mod redis {
@@ -63,8 +65,8 @@ mod redis {
             );
             let entry = cli(kit, &format!("HGET {{locks:a%2Fb}}:entries {id}"));
             assert!(entry[13..].starts_with(&format!(" 30000 {sequence} p3 h locks:")), "{entry}");
-            assert_eq!(cli(kit, "DBSIZE"), "5");
-            assert!(cli(kit, "INFO keyspace").contains("keys=5,expires=5"));
+            // With the marker, and the leases, which go with the last entry.
+            assert!(cli(kit, "INFO keyspace").contains("keys=7,expires=6"));
 
             // An entry as version 1 writes it, with a second turn under way and two more to come.
             kit.servers().cli(

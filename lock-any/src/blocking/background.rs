@@ -2,13 +2,13 @@
 
 use std::{
     cell::RefCell,
-    io,
+    io, mem,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
 };
 
 use futures_util::{Stream, StreamExt};
-use lock_core::{Error, ErrorKind, LockAdmin, Result};
+use lock_core::{Error, ErrorKind, LockAdmin, Result, driver::Process};
 use tokio::{
     runtime::{Builder, Handle},
     sync::oneshot,
@@ -21,13 +21,15 @@ use crate::{Client, Config};
 pub(super) struct Background {
     pub(super) client: Client,
     runtime: Handle,
+    process: Process,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Background {
     pub(super) fn start(config: &Config, lazily: bool) -> Result<Arc<Self>> {
-        let (config, (started, outcome), (stop, stopped)) =
+        let (mut config, (started, outcome), (stop, stopped)) =
             (config.clone(), mpsc::channel(), oneshot::channel());
+        config.url.stay_on_runtime();
         let run = move || match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 runtime.block_on(async {
@@ -47,7 +49,12 @@ impl Background {
         let thread =
             thread::Builder::new().name("lock-any".to_owned()).spawn(run).map_err(no_thread)?;
         let (client, runtime) = outcome.recv().unwrap_or_else(|_| Err(thread_ended()))?;
-        Ok(Arc::new(Self { client, runtime, running: Some((stop, thread)) }))
+        Ok(Arc::new(Self {
+            client,
+            runtime,
+            process: Process::default(),
+            running: Some((stop, thread)),
+        }))
     }
 
     /// Waits on a plain channel: `block_on` would panic inside another runtime.
@@ -55,6 +62,7 @@ impl Background {
         &self,
         call: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
+        self.process.check()?;
         let (reply, replied) = mpsc::channel();
         self.runtime.spawn(async move { drop(reply.send(call.await)) });
         replied.recv().unwrap_or_else(|_| Err(thread_ended()))
@@ -89,7 +97,10 @@ impl Background {
 
 impl Drop for Background {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
+        if self.process.is_forked() {
+            // The thread is the parent's.
+            mem::forget(self.running.take());
+        } else if let Some((stop, thread)) = self.running.take() {
             drop::<oneshot::Sender<()>>(stop);
             let _ = thread.join();
         }
@@ -99,7 +110,7 @@ impl Drop for Background {
 thread_local! {
     static UNFINISHED: Unfinished = {
         let (sender, receiver) = mpsc::channel();
-        Unfinished { sender: RefCell::new(Some(sender)), receiver }
+        Unfinished { sender: RefCell::new(Some(sender)), receiver, process: Process::default() }
     };
 }
 
@@ -107,12 +118,15 @@ thread_local! {
 struct Unfinished {
     sender: RefCell<Option<mpsc::Sender<()>>>,
     receiver: mpsc::Receiver<()>,
+    process: Process,
 }
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
-        self.sender.take();
-        let _ = self.receiver.recv();
+        if !self.process.is_forked() {
+            self.sender.take();
+            let _ = self.receiver.recv();
+        }
     }
 }
 

@@ -25,6 +25,12 @@ impl EntryId {
         let hex = text.len() == 16 && text.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'));
         u64::from_str_radix(text, 16).ok().filter(|_| hex).map(Self)
     }
+
+    /// An id for this entry's placeholder after a forced release. No entry of its session has it.
+    #[must_use]
+    pub fn of_placeholder(self) -> Self {
+        Self(self.0 ^ 1 << 63)
+    }
 }
 
 impl fmt::Display for EntryId {
@@ -146,8 +152,27 @@ pub enum Standing {
     /// It must wait. The future resolves when that may have changed. It must not write to the
     /// server, since the engine drops it at will.
     Blocked(BoxFuture<'static, Wake>),
+    /// No holder is known to be in its way, but it is not yet safe to grant.
+    Paused(Pause),
     /// It no longer exists.
     Gone,
+}
+
+/// A time in which nothing may be granted, since a guard that the server does not know may be valid.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pause {
+    /// When it is expected to end.
+    pub until: Instant,
+    /// Why, in a sentence for the user.
+    pub reason: String,
+}
+
+impl Pause {
+    /// A pause with these fields.
+    pub fn new(until: Instant, reason: String) -> Self {
+        Self { until, reason }
+    }
 }
 
 /// Why a blocked entry woke.
@@ -189,6 +214,11 @@ impl Roster {
     /// one, those without a place must be extended too, if they exist.
     pub fn entries(&self) -> &[(Entry, Option<Place>)] {
         &self.entries
+    }
+
+    /// Whether any of them has been granted.
+    pub fn is_holding(&self) -> bool {
+        self.entries.iter().any(|(entry, _)| entry.is_granted())
     }
 
     /// The entries that must exist on the server.

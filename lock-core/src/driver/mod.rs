@@ -9,19 +9,21 @@
 
 pub(crate) mod backend;
 pub(crate) mod entry;
+pub mod recovery;
 pub mod rule;
 pub(crate) mod session;
 pub(crate) mod timing;
 pub mod util;
 
 pub use backend::{Backend, parse_url, trim_url};
-pub use entry::{Entry, EntryId, Place, Renewal, Roster, Standing, Stored, Wake};
+pub use entry::{Entry, EntryId, Pause, Place, Renewal, Roster, Standing, Stored, Wake};
 pub use session::{Driver, Session};
 
 #[cfg(feature = "tls")]
 pub use crate::url::Pems;
 pub use crate::{
     engine::Engine,
+    host::Process,
     memory::MemoryBackend,
     url::{Credentials, Host, LockUrl, Settings, Tls, UrlShape},
 };

@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, pending};
 use tokio::time::{Instant, sleep};
 
-use super::entry::{Entry, Place, Renewal, Roster, Standing, Stored};
+use super::entry::{Entry, Pause, Place, Renewal, Roster, Standing, Stored};
 use crate::{Error, ErrorKind, Result, lock::POLL_INTERVAL};
 
 /// Opens sessions on one server or cluster.
@@ -15,6 +15,11 @@ pub trait Driver: Send + Sync + 'static {
     /// Proves that the server answers, and starts a session that lives for at least its TTL from
     /// the moment of this call. The engine calls it again whenever a session has ended.
     async fn open(&self) -> Result<Arc<dyn Session>>;
+
+    /// Whether its sessions last without renewals. Its client then needs no thread of its own.
+    fn is_in_process(&self) -> bool {
+        false
+    }
 }
 
 /// One client's presence on a server, over any number of connections. Its entries end with it.
@@ -51,6 +56,17 @@ pub trait Session: Send + Sync + 'static {
     /// it would give the session up, and the call must not block or use an [`Entry`].
     fn proven(&self) -> Option<Instant> {
         None
+    }
+
+    /// The pause that the server is in for all names, as far as is known without I/O. Connecting
+    /// waits for its end.
+    fn pause(&self) -> Option<Pause> {
+        None
+    }
+
+    /// Resolves when the server may have lost data. The engine then renews at once.
+    async fn disturbed(&self) {
+        pending().await
     }
 
     /// Adds `entry` to the back of its name's queue, or finds it there if an earlier call landed.
@@ -94,6 +110,23 @@ pub trait Session: Send + Sync + 'static {
     /// from now. Returns false if the entry has changed since, or its keep has run out.
     async fn extend(&self, _name: &str, _stored: &Stored, _duration: Duration) -> Result<bool> {
         Err(cannot_keep())
+    }
+
+    /// Takes a granted entry that [`read`](Self::read) returned from its holder. Returns false if it
+    /// has changed since.
+    ///
+    /// In one step, a placeholder with `record` takes the entry's position, mode and sequence. It lasts
+    /// until any deadline of the holder has passed, which is within `ttl`. To the holder's session the
+    /// entry is gone. An entry that has only its keep left is simply removed.
+    async fn revoke(
+        &self,
+        _name: &str,
+        _stored: &Stored,
+        _record: &str,
+        _ttl: Duration,
+    ) -> Result<bool> {
+        let message = "this backend cannot take a lock from its holder without making a second one";
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     /// Removes an entry that [`read`](Self::read) returned, with its keep. Returns false if it has

@@ -8,7 +8,7 @@ use std::{
 use async_trait::async_trait;
 use tokio::{
     sync::oneshot,
-    time::{Instant, timeout},
+    time::{Instant, timeout, timeout_at},
 };
 use tracing::Instrument;
 
@@ -67,8 +67,17 @@ async fn wait(client: &Client, request: &Request) -> Result<Grant> {
         GRACE
     };
     let answers = client.sessions.answers();
-    if let Ok(outcome) = timeout(grace, waiting.grant()).await {
-        return outcome;
+    let mut give_up = Instant::now() + grace;
+    let latest = if limit.is_zero() { give_up + client.settings.ttl * 2 } else { give_up };
+    loop {
+        if let Ok(outcome) = timeout_at(give_up, waiting.grant()).await {
+            return outcome;
+        }
+        // A single attempt outlasts a pause. Otherwise a short-lived client would never get through.
+        match client.sessions.paused_until().map(|until| latest.min(until + grace)) {
+            Some(later) if later > give_up => give_up = later,
+            _ => break,
+        }
     }
     // If a blocker is known, the withdrawal is still under way. The lock then counts as busy,
     // provided that the server answers other requests.
@@ -170,7 +179,7 @@ impl Waiting<'_> {
 
     fn give_back(&self, grant: &Grant) {
         grant.lease.end(Loss::Released);
-        self.tasks.start(self.tasks.queues.release(&self.request.name, grant, None));
+        self.tasks.release(&self.request.name, grant, None);
     }
 }
 
@@ -190,8 +199,10 @@ struct Hold {
 
 impl Hold {
     fn give_back(&mut self, confirmation: Option<oneshot::Sender<Result<()>>>) {
-        if let (Some(grant), Some(tasks)) = (self.grant.take(), self.client.tasks.get()) {
-            tasks.start(tasks.queues.release(&self.name, &grant, confirmation));
+        if let (Some(grant), Some(tasks)) = (self.grant.take(), self.client.tasks.get())
+            && !self.client.process.is_forked()
+        {
+            tasks.release(&self.name, &grant, confirmation);
             telemetry::held(&self.name, grant.token, self.since.elapsed());
         }
     }

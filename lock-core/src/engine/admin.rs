@@ -22,8 +22,10 @@ use crate::{
     driver::{
         entry::Stored, rule, session::cannot_keep, timing::Backoff, util::executor::AbortOnDrop,
     },
+    lease::FOREVER,
     name,
     request::validate_keep,
+    url::Settings,
 };
 
 /// The pause of a watcher that was woken for nothing, such as by a waiter who joined.
@@ -91,14 +93,21 @@ impl Engine {
     /// If the future is dropped, the holder may or may not have been removed.
     pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
         name::validate(name)?;
-        // An eviction that went unanswered may be why the next attempt finds no holder.
+        // An attempt that went unanswered may be why the next one finds no holder.
         let (stored_name, in_doubt) = (name::escape(name), Arc::new(AtomicBool::new(false)));
-        let evict = move |open: Arc<OpenSession>| {
+        let revoke = move |open: Arc<OpenSession>| {
             let (name, in_doubt) = (stored_name.clone(), in_doubt.clone());
             async move {
-                while let Some(holder) = find_holder(&open, &name, token).await? {
+                while let Some(holder) = find_holder(&open, &name, token).await?
+                    && let Some(record) = Record::parse(&holder.record)
+                {
+                    if record.is_revoked {
+                        return Ok(true);
+                    }
+                    let ttl = record.ttl.unwrap_or(open.ttl.max(Settings::default().ttl));
+                    let placeholder = Record { is_revoked: true, ..record }.to_string();
                     in_doubt.store(true, Relaxed);
-                    if open.session.evict(&name, &holder).await? {
+                    if open.session.revoke(&name, &holder, &placeholder, ttl.min(FOREVER)).await? {
                         return Ok(true);
                     }
                     in_doubt.store(false, Relaxed);
@@ -106,7 +115,7 @@ impl Engine {
                 Ok(in_doubt.load(Relaxed))
             }
         };
-        self.0.ask(evict).await.map_err(|error| self.0.about(name, error))
+        self.0.ask(revoke).await.map_err(|error| self.0.about(name, error))
     }
 
     /// See [`LockAdmin::extend`](crate::LockAdmin::extend).
@@ -126,6 +135,7 @@ impl Engine {
                 }
                 while let Some(holder) = find_holder(&open, &name, token).await?
                     && holder.kept
+                    && Record::parse(&holder.record).is_some_and(|record| !record.is_revoked)
                 {
                     if open.session.extend(&name, &holder, keep_for).await? {
                         return Ok(true);

@@ -8,11 +8,12 @@ use std::{
 };
 
 use futures_util::{FutureExt, Stream, stream};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{
     entry_task::{EntryTasks, panic_reason},
     queue_table::QueueTable,
+    record::this_client,
     session_manager::SessionManager,
 };
 use crate::{
@@ -22,6 +23,7 @@ use crate::{
         session::Driver,
         util::{executor::Executor, runtime::ClientRuntime},
     },
+    host::Process,
     system::watch,
     url::{LockUrl, Settings},
 };
@@ -41,6 +43,7 @@ pub(super) struct Client {
     pub(super) queues: Arc<QueueTable>,
     pub(super) sessions: Arc<SessionManager>,
     pub(super) next_request: AtomicU64,
+    pub(super) process: Process,
     /// Set once the client runs.
     pub(super) tasks: OnceLock<Arc<EntryTasks>>,
     /// How closing went, once it is over.
@@ -48,14 +51,16 @@ pub(super) struct Client {
 }
 
 impl Engine {
-    /// Opens the first session. `server` stands in messages and logs, so it must not contain a
+    /// Opens the first session, and waits until the server [grants](Self::until_granting). `server` stands in messages and logs, so it must not contain a
     /// password.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect(driver: impl Driver, server: String, settings: Settings) -> Result<Self> {
-        Self::unstarted(Box::new(driver), server, settings).connected().await
+        let engine = Self::unstarted(Box::new(driver), server, settings).connected().await?;
+        engine.until_granting().await;
+        Ok(engine)
     }
 
     /// As [`connect`](Self::connect), with the driver that `backend` makes for `url`.
@@ -64,7 +69,9 @@ impl Engine {
     ///
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect_to(backend: &dyn Backend, url: &LockUrl) -> Result<Self> {
-        Self::connect_lazy(backend, url)?.connected().await
+        let engine = Self::connect_lazy(backend, url)?.connected().await?;
+        engine.until_granting().await;
+        Ok(engine)
     }
 
     /// A client that connects in the background. Until it has, requests behave as in any outage.
@@ -84,12 +91,18 @@ impl Engine {
             server,
             settings,
             next_request: AtomicU64::new(0),
+            process: Process::default(),
             tasks: OnceLock::new(),
             close_outcome: watch::Sender::new(None),
         }))
     }
 
-    async fn connected(self) -> Result<Self> {
+    /// Waits for a [lazy](Self::connect_lazy) client's first attempt to open a session.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, a session that it had opened is closed or expires.
+    pub async fn connected(self) -> Result<Self> {
         self.0.started()?;
         let limit = self.0.settings.request_timeout;
         let outcome = match timeout(limit, self.0.sessions.first_attempt()).await {
@@ -102,9 +115,23 @@ impl Engine {
         }
     }
 
+    /// Waits for at most the TTL while a server that may have lost data grants nothing.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn until_granting(&self) {
+        let (sessions, latest) = (&self.0.sessions, Instant::now() + self.ttl());
+        while Instant::now() < latest
+            && let Some(pause) = sessions.latest().and_then(|open| open.session.pause())
+        {
+            sleep_until(sessions.note_pause(&pause).min(latest)).await;
+        }
+    }
+
     /// The TTL that the server granted; while there is no session, the one asked for.
     pub fn ttl(&self) -> Duration {
-        self.0.sessions.latest().map_or(self.0.settings.ttl, |open| open.ttl)
+        self.0.sessions.ttl()
     }
 
     /// What is unsafe or surprising about the server, as found when the session was opened.
@@ -119,6 +146,9 @@ impl Engine {
 
     /// The state of the connection. It does no I/O.
     pub fn health(&self) -> Health {
+        if self.0.process.is_forked() {
+            return Health::Closed;
+        }
         let health = *self.0.sessions.health().borrow();
         // The client's own task may be on a runtime that is blocked.
         let expired = || self.0.sessions.latest().is_some_and(|open| !open.is_alive());
@@ -144,6 +174,7 @@ impl Engine {
     ///
     /// Once the future has been polled, closing goes on without it.
     pub async fn close(&self) -> Result<()> {
+        self.0.process.check()?;
         self.0.begin_closing("the client was closed");
         self.0.started()?;
         let mut closed = self.0.close_outcome.subscribe();
@@ -163,12 +194,13 @@ impl fmt::Debug for Engine {
 impl Client {
     /// Starts the client if need be. It fails outside a runtime, which the caller's timers need.
     pub(super) fn started(&self) -> Result<&Arc<EntryTasks>> {
+        self.process.check()?;
         let callers = ClientRuntime::current()?;
         if let Some(tasks) = self.tasks.get() {
             return Ok(tasks);
         }
-        let runtime =
-            if self.settings.own_thread { ClientRuntime::on_own_thread()? } else { callers };
+        let needs_thread = self.settings.own_thread && !self.sessions.is_simulated();
+        let runtime = if needs_thread { ClientRuntime::on_own_thread()? } else { callers };
         Ok(self.tasks.get_or_init(|| {
             let (queues, sessions) = (self.queues.clone(), self.sessions.clone());
             let closing = queues.clone();
@@ -183,7 +215,7 @@ impl Client {
             };
             // A task of its own, so that the deadline is kept whatever the entries are busy with.
             executor.spawn_task(session_task.run());
-            Arc::new(EntryTasks { queues, sessions, executor })
+            Arc::new(EntryTasks { queues, sessions, executor, client: this_client() })
         }))
     }
 
@@ -200,7 +232,9 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.begin_closing("the client was dropped");
+        if !self.process.is_forked() {
+            self.begin_closing("the client was dropped");
+        }
     }
 }
 

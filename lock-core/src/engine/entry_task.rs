@@ -7,11 +7,15 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, pending},
 };
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until, timeout},
+};
 
 use super::{
+    cleanup::{self, Leftover},
     queue::{Amendment, EntryKind, Event, NextStep, Solo},
-    queue_table::{NewEntry, QueueTable},
+    queue_table::{Grant, NewEntry, QueueTable},
     record::Record,
     session::{CallLimits, OpenSession},
     session_manager::SessionManager,
@@ -25,6 +29,7 @@ use crate::{
         timing::Backoff,
         util::executor::Executor,
     },
+    name,
     system::wall_clock,
 };
 
@@ -41,6 +46,8 @@ pub(super) struct EntryTasks {
     pub(super) queues: Arc<QueueTable>,
     pub(super) sessions: Arc<SessionManager>,
     pub(super) executor: Executor,
+    /// This process, for the records.
+    pub(super) client: Arc<str>,
 }
 
 impl EntryTasks {
@@ -48,6 +55,33 @@ impl EntryTasks {
         for new in entries {
             self.executor.spawn_in_backlog(EntryTask { tasks: self.clone(), new }.run());
         }
+    }
+
+    /// Takes back a grant whose guard has ended. After a forced release, that frees the name.
+    pub(super) fn release(
+        self: &Arc<Self>,
+        name: &str,
+        grant: &Grant,
+        confirmation: Option<oneshot::Sender<Result<()>>>,
+    ) {
+        let (new_entries, is_revoked) = self.queues.release(name, grant, confirmation);
+        self.start(new_entries);
+        if is_revoked {
+            let (tasks, name, sequence) =
+                (self.clone(), name::escape(name), grant.token.sequence());
+            self.executor.spawn_in_backlog(async move {
+                tasks.remove_placeholder(&name, sequence).await;
+                tasks.queues.cleaned_up();
+            });
+        }
+    }
+
+    /// After a TTL it has gone by itself.
+    async fn remove_placeholder(&self, stored_name: &str, sequence: u64) {
+        let ttl = self.sessions.ttl();
+        let remove =
+            cleanup::remove(&self.sessions, (stored_name, sequence), Leftover::Placeholder, ttl);
+        let _ = Box::pin(timeout(ttl, remove)).await;
     }
 }
 
@@ -100,6 +134,9 @@ impl EntryTask {
         };
         // The guard ends before the entry leaves, and so before anyone else can be granted.
         entry.lease().end(loss);
+        // A guard that is released from here on removes the placeholder itself.
+        let is_guard_out = loss == Loss::Revoked
+            && self.amendment().is_some_and(|amendment| amendment.held_since.is_some());
         self.tell(Event::Ended { entry: self.new.key, loss });
         let outcome = tokio::select! {
             biased;
@@ -107,38 +144,18 @@ impl EntryTask {
             outcome = on_server.leave() => outcome,
         };
         open.remove_entry(&entry);
-        if let Some(place) = entry.place()
-            && keep_for.is_some()
-            && !entry.is_kept()
-            && !open.is_alive()
-        {
-            // The next session may not be able to start while this one is still around.
-            let ttl = open.ttl;
-            drop(open);
-            Box::pin(self.withdraw_keep(place, ttl)).await;
+        let Some(Place { sequence, .. }) = entry.place() else { return outcome };
+        let (name, ttl, is_alive) = (&*self.new.stored_name, open.ttl, open.is_alive());
+        // The next session may not be able to start while this one is still around.
+        drop(open);
+        let has_vanished = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Lost);
+        if keep_for.is_some() && !entry.is_kept() && !is_alive {
+            Box::pin(cleanup::remove(&self.tasks.sessions, (name, sequence), Leftover::Keep, ttl))
+                .await;
+        } else if has_vanished && !is_guard_out {
+            self.tasks.remove_placeholder(name, sequence).await;
         }
         outcome
-    }
-
-    /// A keep does not end with its session. If no caller got its guard, the next session removes it.
-    async fn withdraw_keep(&self, place: Place, ttl: Duration) {
-        let (sessions, name, mut backoff) =
-            (&self.tasks.sessions, &*self.new.stored_name, Backoff::new(ttl));
-        while let Ok(open) = sessions.alive().await {
-            let is_gone = async {
-                let queue = open.session.read(name).await?;
-                match queue.iter().find(|stored| stored.sequence == place.sequence) {
-                    Some(stored) => open.session.evict(name, stored).await,
-                    None => Ok(true),
-                }
-            };
-            match sessions.observe(&open, is_gone.await) {
-                Ok(false) => {}
-                Err(error) if error.is_transient() => {}
-                _ => return,
-            }
-            backoff.pause().await;
-        }
     }
 
     /// Waits for a session. If there is none that can serve the entry, its requests fail.
@@ -172,12 +189,17 @@ impl EntryTask {
         if let EntryKind::Solo(solo) = &self.new.kind { Some(solo) } else { None }
     }
 
-    fn record(&self, amendment: Amendment) -> String {
+    fn record(&self, amendment: Amendment, ttl: Duration) -> String {
         let metadata = self.solo().and_then(|solo| solo.metadata.as_deref());
         let age = amendment.held_since.map_or(Duration::ZERO, |since| since.elapsed());
         let since = wall_clock().checked_sub(age);
+        let (progress, client, ttl) = (amendment.progress, &*self.tasks.client, Some(ttl));
         let mut text = String::with_capacity(96);
-        let _ = write!(text, "{}", Record::of_this_process(amendment.progress, since, metadata));
+        let _ = write!(
+            text,
+            "{}",
+            Record { progress, client, since, ttl, is_revoked: false, metadata }
+        );
         text
     }
 
@@ -247,7 +269,7 @@ impl OnServer<'_> {
     }
 
     async fn join(&self, first_record: Amendment) -> Result<Standing> {
-        let record = self.task.record(first_record);
+        let record = self.task.record(first_record, self.open.ttl);
         let joined = self.call(self.open.session.join(self.entry, &record)).await;
         let (place, standing) = joined.inspect_err(|_| self.entry.set_in_doubt())?;
         self.entry.set_place(place);
@@ -264,7 +286,7 @@ impl OnServer<'_> {
         amendment: Amendment,
         known: &mut Known,
     ) -> Result<Option<Standing>> {
-        let record = self.task.record(amendment);
+        let record = self.task.record(amendment, self.open.ttl);
         let standing = match self.call(self.open.session.amend(self.entry, place, &record)).await {
             Ok(true) => None,
             Ok(false) => Some(Standing::Gone),
@@ -314,6 +336,10 @@ impl OnServer<'_> {
                 self.task.tell(Event::Blocked(self.task.new.key));
                 Known::Blocked(woken)
             }
+            Standing::Paused(pause) => {
+                let look_again = sleep_until(self.task.tasks.sessions.note_pause(&pause));
+                Known::Blocked(look_again.map(|()| Wake::Check).boxed())
+            }
             Standing::Granted if self.entry.is_granted() => Known::Granted { amend_at: None },
             Standing::Granted if self.entry.keep_for().is_some() => Box::pin(self.keep()).await?,
             Standing::Granted => {
@@ -330,7 +356,7 @@ impl OnServer<'_> {
         let (Some(place), Some(amendment)) = (self.entry.place(), self.task.amendment()) else {
             return Ok(Known::Unchecked);
         };
-        let record = self.task.record(amendment);
+        let record = self.task.record(amendment, self.open.ttl);
         if !self.call(self.open.session.keep(self.entry, place, &record)).await? {
             return Ok(Known::Gone);
         }

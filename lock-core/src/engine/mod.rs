@@ -7,6 +7,7 @@
 
 mod acquire;
 mod admin;
+mod cleanup;
 mod client;
 mod entry_task;
 mod macros;

@@ -47,6 +47,8 @@ struct State {
     names: HashMap<Arc<str>, Name>,
     grants: HashMap<RequestId, oneshot::Sender<Result<Grant>>>,
     confirmations: HashMap<RequestId, oneshot::Sender<Result<()>>>,
+    /// How many placeholders are being removed.
+    cleanups: usize,
     closed: Option<Error>,
 }
 
@@ -125,13 +127,18 @@ impl QueueTable {
     }
 
     /// Takes back a grant whose guard has ended. `confirmation` hears the server's answer.
+    ///
+    /// Also returns whether the guard may have a placeholder, which the caller must then remove, and
+    /// report with [`Self::cleaned_up`]. Deciding that under the mutex shows that no guard follows.
     pub(super) fn release(
         &self,
         name: &str,
         grant: &Grant,
         confirmation: Option<oneshot::Sender<Result<()>>>,
-    ) -> Vec<NewEntry> {
+    ) -> (Vec<NewEntry>, bool) {
         let state = &mut *self.state.lock();
+        let is_revoked = grant.lease.is_entry_revoked();
+        state.cleanups += usize::from(is_revoked);
         let (request, entry, confirm) = (grant.request, grant.entry, confirmation.is_some());
         match confirmation {
             Some(sender) if state.names.contains_key(name) => {
@@ -140,7 +147,12 @@ impl QueueTable {
             Some(sender) => drop(sender.send(Ok(()))),
             None => {}
         }
-        self.apply(state, name, Event::Released { request, entry, confirm })
+        (self.apply(state, name, Event::Released { request, entry, confirm }), is_revoked)
+    }
+
+    pub(super) fn cleaned_up(&self) {
+        self.state.lock().cleanups -= 1;
+        self.emptied.notify_one();
     }
 
     /// As [`Event::Granted`], with the lease that the entry's guards are to end with.
@@ -193,7 +205,8 @@ impl QueueTable {
 
     pub(super) fn is_empty(&self) -> bool {
         let state = self.state.lock();
-        state.names.is_empty() && state.grants.is_empty() && state.confirmations.is_empty()
+        let has_callers = !state.grants.is_empty() || !state.confirmations.is_empty();
+        state.names.is_empty() && !has_callers && state.cleanups == 0
     }
 
     /// After closing, waits until every entry has left.

@@ -1,14 +1,16 @@
 //! The text stored with an entry, the same on every backend:
-//! `lock-any/1 <turn> <followers> <host:pid> since=<Unix milliseconds>`, and then a newline and
-//! the metadata if there is any.
+//! `lock-any/1 <turn> <followers> <host:pid> since=<Unix ms> ttl=<ms>`, and then a newline and the
+//! metadata if there is any. A placeholder's first line also has the word `revoked`.
 
 use std::{
     fmt, str,
-    sync::LazyLock,
+    sync::Arc,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::name;
+use parking_lot::Mutex;
+
+use crate::{host::Process, name};
 
 const VERSION: &str = "lock-any/1";
 
@@ -34,16 +36,23 @@ pub(super) struct Record<'a> {
     pub(super) progress: Progress,
     pub(super) client: &'a str,
     pub(super) since: Option<SystemTime>,
+    /// The TTL of the holder's session.
+    pub(super) ttl: Option<Duration>,
+    /// The entry only stands in for one that was released by force.
+    pub(super) is_revoked: bool,
     pub(super) metadata: Option<&'a str>,
 }
 
 /// This process, as `host:pid`.
-pub(crate) fn this_client() -> &'static str {
-    static CLIENT: LazyLock<String> = LazyLock::new(|| {
+pub(crate) fn this_client() -> Arc<str> {
+    static CLIENT: Mutex<Option<(Arc<str>, Process)>> = Mutex::new(None);
+    let mut client = CLIENT.lock();
+    client.take_if(|(_, process)| process.is_forked());
+    let find = || {
         let host = name::escape(&hostname::get().unwrap_or_default().to_string_lossy());
-        format!("{host}:{}", std::process::id())
-    });
-    &CLIENT
+        (format!("{host}:{}", std::process::id()).into(), Process::default())
+    };
+    client.get_or_insert_with(find).0.clone()
 }
 
 /// The process that wrote a record.
@@ -52,14 +61,6 @@ pub(crate) fn client_of_record(record: &[u8]) -> Option<&str> {
 }
 
 impl<'a> Record<'a> {
-    pub(super) fn of_this_process(
-        progress: Progress,
-        since: Option<SystemTime>,
-        metadata: Option<&'a str>,
-    ) -> Self {
-        Self { progress, client: this_client(), since, metadata }
-    }
-
     /// `None` for another library's data. Unknown words on the first line are skipped.
     pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let text = str::from_utf8(bytes).ok()?;
@@ -72,9 +73,15 @@ impl<'a> Record<'a> {
             count => Some(count.parse().ok()?),
         };
         let client = words.next()?;
-        let millis = words.find_map(|word| word.strip_prefix("since=")?.parse().ok());
-        let since = millis.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
-        Some(Self { progress: Progress { turn, followers }, client, since, metadata })
+        let time = |key| {
+            let millis = words.clone().find_map(|word| word.strip_prefix(key)?.parse().ok());
+            millis.map(Duration::from_millis)
+        };
+        let (since, ttl) =
+            (time("since=").and_then(|time| UNIX_EPOCH.checked_add(time)), time("ttl="));
+        let (progress, is_revoked) =
+            (Progress { turn, followers }, words.any(|word| word == "revoked"));
+        Some(Self { progress, client, since, ttl, is_revoked, metadata })
     }
 }
 
@@ -88,6 +95,12 @@ impl fmt::Display for Record<'_> {
         if let Some(since) = self.since.and_then(|since| since.duration_since(UNIX_EPOCH).ok()) {
             write!(f, " since={}", since.as_millis())?;
         }
+        if let Some(ttl) = self.ttl {
+            write!(f, " ttl={}", ttl.as_nanos().div_ceil(1_000_000))?;
+        }
+        if self.is_revoked {
+            f.write_str(" revoked")?;
+        }
         self.metadata.map_or(Ok(()), |metadata| write!(f, "\n{metadata}"))
     }
 }
@@ -100,8 +113,10 @@ mod tests {
     fn record_survives_any_metadata() {
         for metadata in [None, Some(""), Some("two\nlines"), Some("lock-any/1 9 9 x")] {
             for (followers, since) in [(None, None), (Some(3), Some(UNIX_EPOCH))] {
-                let record =
-                    Record::of_this_process(Progress { turn: 2, followers }, since, metadata);
+                let (progress, ttl) =
+                    (Progress { turn: 2, followers }, since.map(|_| Duration::ZERO));
+                let is_revoked = since.is_some();
+                let record = Record { progress, client: "web:7", since, ttl, is_revoked, metadata };
                 assert_eq!(Record::parse(record.to_string().as_bytes()), Some(record));
             }
         }

@@ -20,6 +20,7 @@ use crate::{
         timing::deadline,
         util::shrink,
     },
+    host::SleepMeter,
     lease::{FOREVER, Lease},
     system::{HashMap, HashSet, random_id},
     url::Settings,
@@ -49,7 +50,7 @@ pub(super) struct CallLimits {
 impl OpenSession {
     pub(super) async fn open(driver: &dyn Driver, settings: &Settings) -> Result<Self> {
         let first_id = random_id()?;
-        let opened = Instant::now();
+        let (sleep, opened) = (SleepMeter::start(), Instant::now());
         let session = driver.open().await?;
         let ttl = session.ttl().min(FOREVER);
         let mut warnings = session.warnings().await;
@@ -66,7 +67,7 @@ impl OpenSession {
         let last_extension = move || Some(deadline(weak.upgrade()?.proven()?, ttl));
         Ok(Self {
             session,
-            lease: Lease::until(deadline(opened, ttl), last_extension),
+            lease: Lease::until(deadline(opened, ttl), sleep, last_extension),
             ttl,
             warnings,
             opened,
@@ -131,7 +132,7 @@ impl OpenSession {
                 entry.lease().set_failure(renewal.failure.as_ref());
             }
         }
-        self.lease.extend(deadline(renewal.proven, self.ttl));
+        self.lease.extend(renewal.proven, deadline(renewal.proven, self.ttl));
         for (entry, _) in roster.entries() {
             if !unconfirmed.contains(&entry.id()) {
                 entry.lease().unpin_deadline();

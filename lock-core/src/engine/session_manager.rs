@@ -11,20 +11,26 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::session::OpenSession;
 use crate::{
     Error, ErrorKind, Health, Loss, Result,
     driver::{
+        entry::Pause,
         session::{Driver, Session},
         timing::{Backoff, renewal_interval},
-        util::executor::AbortOnDrop,
+        util::{executor::AbortOnDrop, runtime::is_time_simulated},
     },
     system::watch,
     telemetry,
     url::Settings,
 };
+
+/// A shorter pause is not worth a word.
+const BRIEF_PAUSE: Duration = Duration::from_millis(100);
+/// No timer counts the time for which the host is suspended, so the deadline is looked at this often.
+const SUSPEND_CHECK: Duration = Duration::from_millis(200);
 
 pub(super) struct SessionManager {
     driver: Box<dyn Driver>,
@@ -41,6 +47,8 @@ pub(super) struct SessionManager {
     failure_logged: Mutex<Option<Instant>>,
     /// The last refusal to remove an entry, and when it was.
     refused_leave: Mutex<Option<(Error, Instant)>>,
+    /// The end of the last pause that a request has met.
+    paused_until: Mutex<Option<Instant>>,
 }
 
 /// For those who use a session.
@@ -56,12 +64,18 @@ impl SessionManager {
             last_failure: Mutex::default(),
             failure_logged: Mutex::default(),
             refused_leave: Mutex::default(),
+            paused_until: Mutex::default(),
         }
     }
 
     /// The session as it is now, alive or not.
     pub(super) fn latest(&self) -> Option<Arc<OpenSession>> {
         self.current.borrow().as_ref()?.as_ref().ok().cloned()
+    }
+
+    /// The TTL that the server granted; while there is no session, the one asked for.
+    pub(super) fn ttl(&self) -> Duration {
+        self.latest().map_or(self.settings.ttl, |open| open.ttl)
     }
 
     /// Waits for a session that is alive. Fails if waiting is futile, as with a wrong password.
@@ -106,15 +120,40 @@ impl SessionManager {
         result
     }
 
-    /// A failure is logged when it starts, and then at most once for each TTL.
+    /// Whether the client needs no thread of its own, and no host's sleep can cost it a lock.
+    pub(super) fn is_simulated(&self) -> bool {
+        self.driver.is_in_process() || is_time_simulated()
+    }
+
+    /// Takes note of `pause`, and returns when to look again. It may end sooner, or turn into a refusal.
+    pub(super) fn note_pause(&self, pause: &Pause) -> Instant {
+        let now = Instant::now();
+        let mut paused_until = self.paused_until.lock();
+        *paused_until = paused_until.max(Some(pause.until));
+        drop(paused_until);
+        if pause.until > now + BRIEF_PAUSE {
+            self.note(&Error::unavailable(&pause.reason), "waiting");
+        }
+        pause.until.min(now + renewal_interval(self.settings.ttl))
+    }
+
+    pub(super) fn paused_until(&self) -> Option<Instant> {
+        *self.paused_until.lock()
+    }
+
     fn note_failure(&self, error: &Error) {
+        self.note(error, "a request failed");
+    }
+
+    /// A failure is logged when it starts, and then at most once for each TTL.
+    fn note(&self, error: &Error, message: &str) {
         let now = Instant::now();
         *self.last_failure.lock() = Some((error.clone(), now));
         let mut logged = self.failure_logged.lock();
         if logged.is_none_or(|at| now - at > self.settings.ttl) {
             *logged = Some(now);
             drop(logged);
-            tracing::warn!(server = &*self.server, %error, "a request failed");
+            tracing::warn!(server = &*self.server, %error, "{message}");
         }
     }
 
@@ -168,6 +207,7 @@ impl SessionManager {
                 biased;
                 _ = open.lease.enforce() => {}
                 never = self.keep_renewed(&open, &mut backoff) => match never {},
+                () = notice_suspends(&open), if !self.is_simulated() => {}
             }
             tracing::warn!(server = &*self.server, "the session has expired");
             self.set_health(Health::Disconnected);
@@ -238,6 +278,13 @@ impl SessionManager {
 
     /// Renews at `due`, and again until the server has answered. Returns when to renew next.
     async fn renew(&self, open: &OpenSession, mut due: Instant, retries: &mut Backoff) -> Instant {
+        let disturbed = async {
+            open.session.disturbed().await;
+            retries.pause().await;
+        };
+        if timeout_at(due, disturbed).await.is_ok() {
+            due = Instant::now();
+        }
         loop {
             sleep_until(due).await;
             let started = Instant::now();
@@ -266,6 +313,13 @@ impl SessionManager {
                 Err(_) => due = Instant::now() + retries.next(),
             }
         }
+    }
+}
+
+/// Resolves once the session has ended.
+async fn notice_suspends(open: &OpenSession) {
+    while open.is_alive() {
+        sleep(SUSPEND_CHECK).await;
     }
 }
 

@@ -14,9 +14,9 @@ use tokio::{
 };
 
 use crate::{
-    Mode,
+    Loss, Mode,
     driver::{
-        entry::{EntryId, Wake},
+        entry::{Entry, EntryId, Wake},
         rule,
         util::shrink,
     },
@@ -76,6 +76,8 @@ pub(super) struct Queued {
     pub(super) record: String,
     pub(super) session: Option<u64>,
     pub(super) kept_until: Option<Instant>,
+    /// Through which a forced release ends the guard at once. No renewal may come to do that.
+    pub(super) holder: Option<Entry>,
 }
 
 impl Server {
@@ -174,6 +176,19 @@ impl Data {
         sequence
     }
 
+    /// Gives an entry the id and the record of its placeholder, and ends its keep and its guard.
+    pub(super) fn make_placeholder(&mut self, key: &str, sequence: u64, record: &str) {
+        let Some(queue) = self.queues.get_mut(key) else { return };
+        let Some(queued) = queue.entries.get_mut(&sequence) else { return };
+        queue.sequences.remove(&queued.id);
+        (queued.id, queued.record, queued.kept_until) =
+            (queued.id.of_placeholder(), record.to_owned(), None);
+        queue.sequences.insert(queued.id, sequence);
+        if let Some(holder) = queued.holder.take() {
+            holder.lease().end(Loss::Revoked);
+        }
+    }
+
     /// Changes an entry. If nothing keeps it after that, it leaves, and those behind it move up.
     pub(super) fn update(&mut self, key: &str, sequence: u64, change: impl FnOnce(&mut Queued)) {
         let Some(queue) = self.queues.get_mut(key) else { return };
@@ -203,7 +218,7 @@ impl Data {
         }
         // From the back, so that none of them is granted on its way out.
         for (key, sequence) in own.into_iter().rev() {
-            self.update(&key, sequence, |queued| queued.session = None);
+            self.update(&key, sequence, |queued| (queued.session, queued.holder) = (None, None));
         }
     }
 

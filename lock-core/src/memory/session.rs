@@ -47,11 +47,13 @@ pub(crate) struct MemoryDriver {
     server: Arc<Server>,
     client: Arc<Client>,
     settings: Settings,
+    /// In the simulation, a holder must find out by itself what has become of its entry.
+    is_remote: bool,
 }
 
 impl MemoryDriver {
     pub(super) fn new(server: Arc<Server>, settings: Settings) -> Self {
-        Self { server, client: Arc::default(), settings }
+        Self { server, client: Arc::default(), settings, is_remote: false }
     }
 
     pub(super) fn cut_off(&self) {
@@ -65,7 +67,7 @@ impl MemoryDriver {
     /// The driver of another client of the same server.
     #[cfg(test)]
     pub(crate) fn another(&self) -> Self {
-        Self::new(self.server.clone(), self.settings.clone())
+        Self { is_remote: true, ..Self::new(self.server.clone(), self.settings.clone()) }
     }
 }
 
@@ -79,6 +81,10 @@ impl Driver for MemoryDriver {
         let id = data.next_number();
         *client = ClientState { ttl: self.settings.ttl, session: Some(id), cut_at: None };
         Ok(Arc::new(MemorySession { id, driver: self.clone() }))
+    }
+
+    fn is_in_process(&self) -> bool {
+        true
     }
 }
 
@@ -168,7 +174,8 @@ impl Session for MemorySession {
         let (key, id, mut data) = (self.key(entry.name()), entry.id(), self.data()?);
         let sequence = data.sequence_of(&key, id).unwrap_or_else(|| {
             let (mode, record, session) = (entry.mode(), record.to_owned(), Some(self.id));
-            data.push(&key, Queued { id, mode, record, session, kept_until: None })
+            let holder = (!self.driver.is_remote).then(|| entry.clone());
+            data.push(&key, Queued { id, mode, record, session, kept_until: None, holder })
         });
         Ok((Place::new(sequence), self.standing(&mut data, &key, sequence)))
     }
@@ -184,7 +191,7 @@ impl Session for MemorySession {
     async fn leave(&self, entry: &Entry) -> Result<bool> {
         let is_kept = entry.is_kept();
         self.update(entry, |queued| {
-            queued.session = None;
+            (queued.session, queued.holder) = (None, None);
             if !is_kept {
                 queued.kept_until = None;
             }
@@ -227,6 +234,24 @@ impl Session for MemorySession {
             });
         }
         Ok(found)
+    }
+
+    async fn revoke(
+        &self,
+        name: &str,
+        stored: &Stored,
+        record: &str,
+        ttl: Duration,
+    ) -> Result<bool> {
+        let (key, mut data) = (self.key(name), self.data()?);
+        let Some(queued) = find(&data, &key, stored) else { return Ok(false) };
+        let has_holder = queued.session.is_some();
+        data.make_placeholder(&key, stored.sequence, record);
+        if has_holder {
+            self.driver.server.keep(&mut data, key.clone(), stored.sequence, ttl);
+        }
+        data.update(&key, stored.sequence, |queued| queued.session = None);
+        Ok(true)
     }
 
     fn can_keep(&self) -> bool {

@@ -13,8 +13,7 @@ pub(super) struct Checker {
     holds: Vec<Hold>,
     top: Option<Token>,
     top_exclusive: Option<Token>,
-    /// The entries that an operator has tried to remove, by sequence. The contract lets their guards
-    /// hold beside others until they are told.
+    /// The entries that an operator has tried to remove, by sequence.
     targets: Vec<u64>,
     /// When each forced release was confirmed.
     evicted: BTreeMap<Token, Instant>,
@@ -36,10 +35,6 @@ impl Hold {
     }
 }
 
-fn sequence(token: Token) -> u64 {
-    u64::from(token) >> 8
-}
-
 impl Checker {
     pub(super) fn new(log: Log) -> Self {
         let (holds, targets, evicted) = Default::default();
@@ -51,9 +46,7 @@ impl Checker {
         let (mode, token) = (guard.mode(), guard.token());
         self.log.write(format_args!("granted {} {mode} {token}", guard.name()));
         self.holds.retain(|hold| hold.guard.is_some() || hold.is_held());
-        if !self.targets.contains(&sequence(token)) {
-            self.check(mode, token);
-        }
+        self.check(mode, token);
         let (guard, kept_until) = (Arc::new(guard), kept_for.map(|time| Instant::now() + time));
         self.holds.push(Hold { mode, token, guard: Some(guard.clone()), kept_until });
         guard
@@ -61,7 +54,11 @@ impl Checker {
 
     fn check(&mut self, mode: Mode, token: Token) {
         let is_exclusive = mode == Mode::Exclusive;
-        let is_protected = |hold: &&Hold| !self.targets.contains(&sequence(hold.token));
+        // A forced release ends a keep, and a guard only once that is lost.
+        let is_protected = |hold: &&Hold| {
+            hold.guard.as_ref().is_some_and(|guard| guard.is_held())
+                || !self.targets.contains(&hold.token.sequence())
+        };
         let others: Vec<&Hold> =
             self.holds.iter().filter(|hold| hold.is_held()).filter(is_protected).collect();
         let conflicts = others.iter().any(|other| is_exclusive || other.mode == Mode::Exclusive);
@@ -102,7 +99,7 @@ impl Checker {
     }
 
     pub(super) fn evicting(&mut self, token: Token) {
-        self.targets.push(sequence(token));
+        self.targets.push(token.sequence());
     }
 
     pub(super) fn evicted(&mut self, token: Token) {

@@ -277,6 +277,29 @@ fn evicted_holder_is_told_at_its_next_renewal() {
 }
 
 #[test]
+fn forced_release_frees_the_name_when_the_guard_is_dropped_or_after_a_ttl() {
+    on_each_server(async |world| {
+        for (is_cut_off, dropped_after) in [(false, TTL / 2), (false, TTL * 3), (true, TTL * 3)] {
+            let ((client, link), operator) = (world.connect().await, world.client().await);
+            let holder = client.lock("a").await.unwrap();
+            let (waiter, mut lost) =
+                (operator.queue(Request::new("a")).await, Box::pin(holder.lost()));
+            if is_cut_off {
+                link.cut();
+            }
+            let evicted = Instant::now();
+            assert!(operator.force_release("a", holder.token()).await.unwrap());
+            tokio::spawn(sleep(dropped_after).map(|()| drop(holder)));
+            let next = waiter.await.unwrap().unwrap();
+            let due = dropped_after.min(TTL);
+            assert!((due..due + world.expiry_granularity() + ms(50)).contains(&evicted.elapsed()));
+            assert!((&mut lost).now_or_never().is_some());
+            next.release().await.unwrap();
+        }
+    });
+}
+
+#[test]
 fn health_tells_of_a_dead_link_before_any_guard_is_lost() {
     on_each_server(async |world| {
         let (client, link) = world.connect().await;

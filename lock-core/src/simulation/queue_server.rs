@@ -213,6 +213,17 @@ impl Session for QueueSession {
         self.call(&format!("evict {name} {}", stored.key), self.inner.evict(name, stored)).await
     }
 
+    async fn revoke(
+        &self,
+        name: &str,
+        stored: &Stored,
+        record: &str,
+        ttl: Duration,
+    ) -> Result<bool> {
+        let revoke = self.inner.revoke(name, stored, record, ttl.div_f64(self.driver.clock_rate));
+        self.call(&format!("revoke {name} {}", stored.key), revoke).await
+    }
+
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {
         self.call("names", self.inner.names(prefix)).await
     }

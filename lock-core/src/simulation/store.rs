@@ -29,6 +29,8 @@ pub(crate) struct Data {
     pub(super) defect: Option<Defect>,
     /// How much faster its clock runs than the clients'.
     pub(super) clock_rate: f64,
+    /// How far its clock has been stepped forward.
+    pub(crate) clock_ahead: Duration,
     /// The step in which its clock moves.
     tick: Duration,
     versions_rise: bool,
@@ -44,6 +46,7 @@ impl Data {
             panics_in: None,
             defect: None,
             clock_rate: 1.0,
+            clock_ahead: Duration::ZERO,
             tick,
             versions_rise,
             writes: 0,
@@ -56,7 +59,7 @@ impl Data {
     }
 
     fn now(&self) -> Duration {
-        let exact = ms(5000) + system::elapsed().mul_f64(self.clock_rate);
+        let exact = ms(5000) + self.clock_ahead + system::elapsed().mul_f64(self.clock_rate);
         self.tick * (exact.as_nanos() / self.tick.as_nanos()) as u32
     }
 

@@ -39,6 +39,7 @@ impl BuildHasher for SeededState {
 
 thread_local! {
     static STARTED: Cell<Instant> = Cell::new(Instant::now());
+    static ASLEEP: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
 /// Begins a run on this thread.
@@ -50,6 +51,15 @@ pub(crate) fn restart(seed: u64) {
 /// The time since [`restart`].
 pub(crate) fn elapsed() -> Duration {
     STARTED.get().elapsed()
+}
+
+/// Has the host wake up after this long, while Tokio's clock stood still.
+pub(crate) fn suspend(time: Duration) {
+    ASLEEP.set(ASLEEP.get() + time);
+}
+
+pub(crate) fn micros_asleep() -> i64 {
+    ASLEEP.get().as_micros() as i64
 }
 
 pub(crate) fn random_id() -> Result<u64> {

@@ -21,7 +21,7 @@ pub(super) async fn post(records: &Records, name: &str, ops: &[Op]) -> Result<Op
     if posted.entries.is_empty() {
         return Ok(None);
     }
-    records.write(&records.key(INBOXES, name), this_client(), posted, None).await
+    records.write(&records.key(INBOXES, name), &this_client(), posted, None).await
 }
 
 pub(super) async fn withdraw(records: &Records, name: &str, version: &str) {

@@ -4,7 +4,7 @@
 //!
 //! Each client has one record, its session, which it writes again to renew. Each name in use has one
 //! record, its queue. A session is dead once the store's clock says that it was not written for a
-//! TTL. Whoever sees that deletes it by version, and only then removes its entries, so a renewal
+//! TTL, and a second clock agrees. Whoever sees that deletes it by version, and only then removes its entries, so a renewal
 //! that comes late fails and revives nothing.
 
 mod inbox;

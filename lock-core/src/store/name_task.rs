@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Error, Result,
     driver::{
-        EntryId,
+        EntryId, Stored,
         util::{shrink, spawn},
     },
     system::{HashMap, watch},
@@ -86,6 +86,14 @@ impl NameTasks {
             let _ = sender.send(Call { op, caller, reply });
         }
         replied.await.map_err(|_| Error::unavailable("the session is closing"))?
+    }
+
+    /// The entries of `name` that are alive by the store's clock.
+    pub(super) async fn read(&self, name: &str) -> Result<Vec<Stored>> {
+        let view = &self.call(name, Op::Look, Caller::Observer).await?.seen.view;
+        let alive = self.shared.without_overdue(view);
+        let queue = alive.as_ref().map_or(&view.queue, |(queue, _)| queue);
+        Ok(queue.entries.iter().map(|queued| queued.stored(view.now)).collect())
     }
 
     pub(super) fn stop_all(&self) {

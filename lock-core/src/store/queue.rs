@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How many entries one write can number.
-const SEQUENCES_PER_NUMBER: u64 = 256;
+pub(super) const SEQUENCES_PER_NUMBER: u64 = 256;
 /// The most that a line has beside the record.
 const LINE_OVERHEAD: usize = 96;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
@@ -61,6 +61,8 @@ pub(super) enum Op {
     /// Leaves an entry to its keep.
     Detach(EntryId),
     Evict(Stored),
+    /// Turns an entry into a placeholder with this record, which is kept for so long.
+    Revoke(Stored, String, Duration),
     Extend(Stored, Duration),
 }
 
@@ -131,12 +133,19 @@ impl Queue {
             Op::Look => false,
             Op::Join(Queued { id, .. }) | Op::Amend(id, _) | Op::Keep(id, ..) => queued.id == *id,
             Op::Remove(id) | Op::Detach(id) => queued.id == *id,
-            Op::Evict(stored) => queued.is_still(stored),
+            Op::Evict(stored) | Op::Revoke(stored, ..) => queued.is_still(stored),
             Op::Extend(stored, _) => queued.is_still(stored) && queued.is_kept(now),
         };
         let Some(at) = self.entries.iter().position(is_meant) else {
-            if let Op::Join(queued) = op {
-                self.entries.push(queued.clone());
+            match op {
+                Op::Join(queued) => self.entries.push(queued.clone()),
+                // The holder knows of its forced release, so the placeholder is left to its keep.
+                Op::Remove(id) | Op::Detach(id) => {
+                    let placeholder =
+                        self.entries.iter_mut().find(|queued| queued.id == id.of_placeholder());
+                    placeholder.into_iter().for_each(|queued| queued.session = None);
+                }
+                _ => {}
             }
             return false;
         };
@@ -150,7 +159,13 @@ impl Queue {
             }
             Op::Extend(_, duration) => queued.keep_for(*duration),
             Op::Detach(_) => queued.session = None,
-            Op::Remove(_) | Op::Evict(_) => drop(self.entries.remove(at)),
+            // It stays in the holder's session too, in case a step of the clock ends the keep early.
+            Op::Revoke(_, record, ttl) if queued.session.is_some() => {
+                (queued.id, queued.record, queued.keep) =
+                    (queued.id.of_placeholder(), escape(record), None);
+                queued.keep_for(*ttl);
+            }
+            Op::Remove(_) | Op::Evict(_) | Op::Revoke(..) => drop(self.entries.remove(at)),
         }
         true
     }

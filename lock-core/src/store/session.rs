@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -15,9 +15,9 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     name_task::{Answer, Caller, NameTasks, Seen},
-    queue::{Op, Queued},
+    queue::{Op, Queued, SEQUENCES_PER_NUMBER},
     records::{QUEUES, Records},
-    sessions::{OwnSession, SessionId, add_suspect},
+    sessions::{OtherSessions, OwnSession, SessionId, add_suspect},
     shared::Shared,
     swap::View,
     sweep::{names_in_use, sweep},
@@ -26,9 +26,12 @@ use super::{
 use crate::{
     Error, Result,
     driver::{
-        Driver, Entry, EntryId, Place, Renewal, Roster, Session, Settings, Standing, Stored, Wake,
+        Driver, Entry, EntryId, Pause, Place, Renewal, Roster, Session, Settings, Standing, Stored,
+        Wake,
+        recovery::{Gate, ServerClock},
         util::spawn,
     },
+    system::HashSet,
 };
 
 /// How many of its holds a session looks for after each renewal, in turn. It is how a holder learns
@@ -41,6 +44,7 @@ const CLOSING_SWEEP: Duration = Duration::from_millis(250);
 pub struct StoreDriver {
     settings: Settings,
     new_store: Box<dyn Fn() -> Arc<dyn Store> + Send + Sync>,
+    clock: Option<Arc<ServerClock>>,
 }
 
 impl StoreDriver {
@@ -50,7 +54,17 @@ impl StoreDriver {
         settings: &Settings,
         new_store: impl Fn() -> S + Send + Sync + 'static,
     ) -> Self {
-        Self { settings: settings.clone(), new_store: Box::new(move || Arc::new(new_store())) }
+        Self {
+            settings: settings.clone(),
+            new_store: Box::new(move || Arc::new(new_store())),
+            clock: (!settings.allow_data_loss).then(|| Arc::new(ServerClock::new(settings.ttl))),
+        }
+    }
+
+    /// For a store whose clock never steps. A client then need not watch a holder that is overdue.
+    #[must_use]
+    pub fn with_monotonic_clock(self) -> Self {
+        Self { clock: None, ..self }
     }
 }
 
@@ -64,10 +78,23 @@ impl Driver for StoreDriver {
         let probe = records.key(QUEUES, "");
         let (own, _) = tokio::try_join!(OwnSession::open(&first_write), first_read.read(&probe))?;
         let first_sweep = Instant::now() + self.settings.ttl.mul_f64(1.0 + fastrand::f64());
+        let (own, others) = (Arc::new(own), OtherSessions::new(self.clock.clone()));
+        let losses = AtomicU64::new(records.store.gate().map_or(0, Gate::losses));
+        // The sooner there is a first reading, the sooner an overdue holder is known to be dead.
+        if let Some(clock) = self.clock.clone() {
+            let (own, renewals) = (own.clone(), renewals.clone());
+            spawn(async move {
+                if let Some(now) = own.now(&renewals).await {
+                    clock.observe(now);
+                }
+            });
+        }
         Ok(Arc::new(StoreSession {
-            tasks: Arc::new(NameTasks::new(Shared::new(records, own.id))),
+            tasks: Arc::new(NameTasks::new(Shared::new(records, own.id, others))),
             renewals,
-            own: Arc::new(own),
+            own,
+            losses,
+            unchecked: Mutex::default(),
             next_spot_check: Mutex::new(0),
             next_sweep: Arc::new(Mutex::new(first_sweep)),
             has_joined: AtomicBool::new(false),
@@ -80,6 +107,10 @@ struct StoreSession {
     tasks: Arc<NameTasks>,
     renewals: Records,
     own: Arc<OwnSession>,
+    /// [`Gate::losses`] at the last renewal.
+    losses: AtomicU64,
+    /// The entries that have not been looked for since the store last lost data.
+    unchecked: Mutex<HashSet<EntryId>>,
     /// The least entry id to look for next.
     next_spot_check: Mutex<u64>,
     next_sweep: Arc<Mutex<Instant>>,
@@ -94,19 +125,32 @@ impl StoreSession {
         self.tasks.call(entry.name(), op, caller).await
     }
 
-    /// Looks for the suspects. One that cannot be looked for keeps its old deadline.
+    /// Whether the store may have lost data since the last call.
+    fn has_lost_data(&self) -> bool {
+        let losses = self.renewals.store.gate().map_or(0, Gate::losses);
+        let is_news = self.losses.swap(losses, Relaxed) != losses;
+        self.own.has_gone_back.swap(false, Relaxed) || is_news
+    }
+
+    /// Looks for the suspects, and after a loss of data for every entry. One that cannot be looked for
+    /// keeps its old deadline.
     async fn check_suspects(&self, roster: &Roster, renewal: &mut Renewal) {
         let suspects: Vec<_> = {
-            let mut ids = self.own.suspects.lock();
+            let (mut ids, mut unchecked) = (self.own.suspects.lock(), self.unchecked.lock());
+            if self.has_lost_data() {
+                unchecked.extend(self.tasks.shared.entries.lock().keys());
+            }
             ids.retain(|id| !roster.is_stray(*id));
-            roster.placed().filter(|(entry, _)| ids.contains(&entry.id())).collect()
+            unchecked.retain(|id| !roster.is_stray(*id));
+            let is_suspect = |id| ids.contains(&id) || unchecked.contains(&id);
+            roster.placed().filter(|(entry, _)| is_suspect(entry.id())).collect()
         };
         let limit = self.renewals.timeouts.renewal;
         let look = |&(entry, place)| timeout(limit, exists(&self.renewals, entry, place));
         for ((entry, _), outcome) in suspects.iter().zip(join_all(suspects.iter().map(look)).await)
         {
             match outcome {
-                Ok(Ok(true)) => {}
+                Ok(Ok(true)) => drop(self.unchecked.lock().remove(&entry.id())),
                 Ok(Ok(false)) => renewal.gone.push(entry.id()),
                 _ => renewal.unconfirmed.push(entry.id()),
             }
@@ -116,7 +160,7 @@ impl StoreSession {
     /// Starts what is done now and then, and must not hold up a renewal.
     fn start_upkeep(&self, roster: &Roster) {
         let shared = &self.tasks.shared;
-        shared.entries.lock().retain(|id| !roster.is_stray(*id));
+        shared.entries.lock().retain(|id, _| !roster.is_stray(*id));
         shared.others.forget_older_than(self.ttl() * 2);
         for name in shared.doubted_names() {
             let tasks = self.tasks.clone();
@@ -130,8 +174,9 @@ impl StoreSession {
         for (entry, place) in self.next_spot_checks(roster) {
             let (records, own) = (shared.records.clone(), self.own.clone());
             spawn(async move {
-                if matches!(exists(&records, &entry, place).await, Ok(false)) {
-                    own.suspects.lock().insert(entry.id());
+                let is_missing = matches!(exists(&records, &entry, place).await, Ok(false));
+                if is_missing && entry.lease().loss().is_none() {
+                    own.has_gone_back.store(true, Relaxed);
                 }
             });
         }
@@ -172,19 +217,40 @@ fn is_granted(seen: &Seen, id: EntryId, place: Place) -> Option<bool> {
     (sequence == place.sequence).then_some(is_granted)
 }
 
-fn standing(entry: &Entry, place: Place, Answer { seen, mut later, .. }: Answer) -> Standing {
-    let id = entry.id();
-    match is_granted(&seen, id, place) {
-        Some(true) => Standing::Granted,
-        Some(false) if !entry.is_granted() => Standing::Blocked(Box::pin(async move {
-            let news = later.wait_for(|seen| is_granted(seen, id, place) != Some(false)).await;
-            match news.map(|seen| is_granted(&seen, id, place)) {
-                Ok(Some(true)) => Wake::Granted,
-                _ => Wake::Check,
-            }
-        })),
-        _ => Standing::Gone,
+/// Where an entry stands that its queue grants, if the store has lost data.
+fn hindrance(store: &dyn Store, place: Place) -> Result<Option<Standing>> {
+    if let Some(pause) = store.gate().map_or(Ok(None), Gate::admit)? {
+        return Ok(Some(Standing::Paused(pause)));
     }
+    let is_outdated = place.sequence / SEQUENCES_PER_NUMBER < store.outdated_below();
+    Ok(is_outdated.then_some(Standing::Gone))
+}
+
+/// The pause that is left, if only overdue sessions are in the entry's way.
+fn behind_overdue(shared: &Shared, seen: &Seen, id: EntryId) -> Option<Pause> {
+    let (queue, pause) = shared.without_overdue(&seen.view)?;
+    queue.with_grants().any(|(queued, is_granted)| is_granted && queued.id == id).then_some(pause)
+}
+
+fn standing(shared: &Shared, entry: &Entry, place: Place, answer: Answer) -> Result<Standing> {
+    let (Answer { seen, mut later, .. }, id, store) = (answer, entry.id(), &shared.records.store);
+    match (is_granted(&seen, id, place), entry.is_granted()) {
+        (Some(true), true) => return Ok(Standing::Granted),
+        (Some(true), false) => return Ok(hindrance(&**store, place)?.unwrap_or(Standing::Granted)),
+        (Some(false), false) => {}
+        _ => return Ok(Standing::Gone),
+    }
+    if let Some(pause) = behind_overdue(shared, &seen, id) {
+        return Ok(Standing::Paused(pause));
+    }
+    let store = store.clone();
+    Ok(Standing::Blocked(Box::pin(async move {
+        let news = later.wait_for(|seen| is_granted(seen, id, place) != Some(false)).await;
+        match news.map(|seen| is_granted(&seen, id, place)) {
+            Ok(Some(true)) if matches!(hindrance(&*store, place), Ok(None)) => Wake::Granted,
+            _ => Wake::Check,
+        }
+    })))
 }
 
 #[async_trait]
@@ -202,23 +268,27 @@ impl Session for StoreSession {
         self.tasks.shared.records.store.missing_rights().await
     }
 
+    fn pause(&self) -> Option<Pause> {
+        self.renewals.store.gate()?.admit().ok()?
+    }
+
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
         self.has_joined.store(true, Relaxed);
-        self.tasks.shared.entries.lock().insert(entry.id());
+        self.tasks.shared.entries.lock().insert(entry.id(), entry.clone());
         let queued = Queued::new(entry.id(), entry.mode(), Some(self.own.id), record);
         let answer = self.call(entry, Op::Join(queued)).await?;
         let removed = || Error::unavailable("the entry was removed as it joined");
         let place = Place::new(answer.seen.own.get(&entry.id()).ok_or_else(removed)?.0);
-        Ok((place, standing(entry, place, answer)))
+        Ok((place, standing(&self.tasks.shared, entry, place, answer)?))
     }
 
     async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
-        Ok(standing(entry, place, self.call(entry, Op::Look).await?))
+        standing(&self.tasks.shared, entry, place, self.call(entry, Op::Look).await?)
     }
 
     async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
         let answer = self.call(entry, Op::Amend(entry.id(), record.to_owned())).await?;
-        Ok(!matches!(standing(entry, place, answer), Standing::Gone))
+        Ok(!matches!(standing(&self.tasks.shared, entry, place, answer)?, Standing::Gone))
     }
 
     async fn leave(&self, entry: &Entry) -> Result<bool> {
@@ -234,16 +304,18 @@ impl Session for StoreSession {
     }
 
     async fn renew(&self, roster: &Roster) -> Result<Renewal> {
-        let mut renewal = Renewal::new(roster.taken_at());
         self.own.renew(&self.renewals).await?;
+        // After the write, which has shown what server the connection leads to now.
+        let confirmed = self.renewals.store.confirm_server(roster.is_holding()).await?;
+        let confirmed = confirmed.unwrap_or(roster.taken_at());
+        let mut renewal = Renewal::new(roster.taken_at().min(confirmed));
         self.check_suspects(roster, &mut renewal).await;
         self.start_upkeep(roster);
         Ok(renewal)
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        let view = &self.tasks.call(name, Op::Look, Caller::Observer).await?.seen.view;
-        Ok(view.queue.entries.iter().map(|queued| queued.stored(view.now)).collect())
+        self.tasks.read(name).await
     }
 
     async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
@@ -257,20 +329,26 @@ impl Session for StoreSession {
 
     async fn keep(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
         let op = Op::Keep(entry.id(), record.to_owned(), entry.keep_for().unwrap_or_default());
-        Ok(matches!(standing(entry, place, self.call(entry, op).await?), Standing::Granted))
+        let answer = self.call(entry, op).await?;
+        Ok(matches!(standing(&self.tasks.shared, entry, place, answer)?, Standing::Granted))
     }
 
     async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
         Ok(self.tasks.call(name, Op::Extend(stored.clone(), duration), Caller::Entry).await?.found)
     }
 
-    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
+    async fn revoke(&self, name: &str, stored: &Stored, record: &str, _: Duration) -> Result<bool> {
         // First, so that the holder learns of it even if this client dies in between.
-        if let Some((session, id)) =
-            SessionId::from_bits(stored.version).zip(EntryId::parse(&stored.key))
-        {
-            add_suspect(&self.tasks.shared.records, session, id).await?;
-        }
+        let holder = SessionId::from_bits(stored.version).zip(EntryId::parse(&stored.key));
+        let ttl = match holder {
+            Some((session, id)) => add_suspect(&self.tasks.shared.records, session, id).await?,
+            None => None,
+        };
+        let op = Op::Revoke(stored.clone(), record.to_owned(), ttl.unwrap_or_default());
+        Ok(self.tasks.call(name, op, Caller::Entry).await?.found)
+    }
+
+    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
         Ok(self.tasks.call(name, Op::Evict(stored.clone()), Caller::Entry).await?.found)
     }
 

@@ -7,13 +7,15 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     pace::{POLL, after_conflicts},
+    queue::Queue,
     records::{COUNTERS, Records, parse},
     sessions::{OtherSessions, SessionId},
+    swap::View,
 };
 use crate::{
     Result,
-    driver::{EntryId, util::shrink},
-    system::{HashMap, HashSet},
+    driver::{Entry, EntryId, Pause, util::shrink},
+    system::HashMap,
 };
 
 pub(super) struct Shared {
@@ -21,7 +23,7 @@ pub(super) struct Shared {
     pub(super) session: SessionId,
     pub(super) others: OtherSessions,
     /// The session's entries, from before their join until after their leave.
-    pub(super) entries: Mutex<HashSet<EntryId>>,
+    pub(super) entries: Mutex<HashMap<EntryId, Entry>>,
     /// The names on which an entry may turn up after it has left, and until when to look for it.
     doubts: Mutex<HashMap<String, Instant>>,
     opened: Instant,
@@ -31,8 +33,8 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(records: Records, session: SessionId) -> Self {
-        let (others, entries, doubts, counter) = Default::default();
+    pub(super) fn new(records: Records, session: SessionId, others: OtherSessions) -> Self {
+        let (entries, doubts, counter) = Default::default();
         let opened = Instant::now();
         let next_help = Mutex::new(opened);
         Self { records, session, others, entries, doubts, opened, next_help, counter }
@@ -41,10 +43,23 @@ impl Shared {
     /// Whether an entry is known to have nobody behind it.
     pub(super) fn is_abandoned(&self, session: SessionId, entry: EntryId) -> bool {
         if session == self.session {
-            !self.entries.lock().contains(&entry)
+            let entries = self.entries.lock();
+            let stands_for_a_guard =
+                entries.get(&entry.of_placeholder()).is_some_and(Entry::is_granted);
+            !entries.contains_key(&entry) && !stands_for_a_guard
         } else {
             self.others.is_over(session)
         }
+    }
+
+    /// The queue as it will be if its overdue sessions are dead, and how long it takes to be sure.
+    pub(super) fn without_overdue(&self, view: &View) -> Option<(Queue, Pause)> {
+        let sessions = view.queue.entries.iter().filter_map(|queued| queued.session);
+        let pauses = sessions.filter_map(|session| self.others.overdue(session));
+        let pause = pauses.max_by_key(|pause| pause.until)?;
+        let mut queue = view.queue.clone();
+        queue.prune(view.now, |session, _| self.others.overdue(session).is_some());
+        Some((queue, pause))
     }
 
     pub(super) fn doubt(&self, name: &str) {

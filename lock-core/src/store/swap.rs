@@ -87,7 +87,9 @@ impl StoredQueue {
         let Changed { view, mut found } = self.change(guess, ops, fence).await?;
         let (is_full, entries) = (found.iter().any(Result::is_err), view.queue.entries.len());
         let (view, next_expiry) = self.reap(view, reap_all || is_full).await?;
-        if view.queue.entries.len() < entries {
+        if view.queue.entries.len() < entries
+            || is_full && self.shared.without_overdue(&view).is_some()
+        {
             for refused in found.iter_mut().filter(|found| found.is_err()) {
                 *refused = Err(Error::unavailable("the queue was full of dead entries"));
             }
@@ -224,8 +226,10 @@ impl StoredQueue {
             let lives =
                 try_join_all(sessions.iter().map(|session| others.check(records, *session)))
                     .await?;
-            if !lives.contains(&Life::Over) {
-                let of_sessions = lives.iter().filter_map(|life| life.until());
+            let has_dead = lives.iter().any(|life| matches!(life, Life::Over));
+            let has_overdue = lives.iter().any(|life| matches!(life, Life::Overdue(..)));
+            if !has_dead && (all || !has_overdue) {
+                let of_sessions = lives.iter().filter_map(Life::until);
                 let kept = view.queue.entries.iter().filter(|queued| queued.session.is_none());
                 let of_keeps = kept
                     .filter_map(|queued| queued.keep)

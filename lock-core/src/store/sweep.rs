@@ -5,8 +5,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::{
-    name_task::{Caller, NameTasks},
-    queue::Op,
+    name_task::NameTasks,
     records::{INBOXES, QUEUES, SESSIONS},
     sessions::SessionId,
     shared::Shared,
@@ -23,8 +22,8 @@ pub(super) async fn sweep(tasks: &NameTasks) -> Result<Duration> {
     let (sessions, inboxes) =
         tokio::try_join!(records.list(SESSIONS, ""), records.list(INBOXES, ""))?;
     let expired = sessions.iter().filter_map(|(name, item)| {
-        let session = SessionId::parse(name).filter(|session| session != own)?;
-        matches!(others.note(session, item), Ok(None)).then_some(session)
+        let session = SessionId::parse(name)?;
+        (matches!(others.note(session, item), Ok(None)) && session != *own).then_some(session)
     });
     check_all(&tasks.shared, expired.collect()).await?;
     for (name, item) in inboxes {
@@ -55,12 +54,14 @@ pub(super) async fn names_in_use(tasks: &NameTasks, start: &str) -> Result<Vec<S
     let mut doubtful = Vec::new();
     for (name, View { mut queue, now, .. }) in views {
         let before = queue.entries.len();
-        queue.prune(now, |session, entry| shared.is_abandoned(session, entry));
+        let is_overdue = |session| shared.others.overdue(session).is_some();
+        queue.prune(now, |session, entry| {
+            shared.is_abandoned(session, entry) || is_overdue(session)
+        });
         if queue.entries.len() == before { in_use.push(name) } else { doubtful.push(name) }
     }
     let look = async |name: String| -> Result<Option<String>> {
-        let answer = tasks.call(&name, Op::Look, Caller::Observer).await?;
-        Ok(answer.seen.view.version.is_some().then_some(name))
+        Ok((!tasks.read(&name).await?.is_empty()).then_some(name))
     };
     let left: Vec<_> =
         stream::iter(doubtful).map(look).buffer_unordered(AT_ONCE).try_collect().await?;

@@ -7,13 +7,14 @@ use tokio::{
 };
 
 use crate::{
-    DistributedLock, ErrorKind, LockAdmin, Loss, Mode, Request,
-    simulation::{Kind, TTL, World, ms},
+    DistributedLock, ErrorKind, Guard, LockAdmin, Loss, Mode, Request, Result,
+    simulation::{Client, Kind, TTL, World, ms},
 };
 
 #[tokio::test(start_paused = true)]
 async fn free_name_takes_one_write_and_its_release_another() {
     let (client, link) = World::new(Kind::STORE).connect().await;
+    sleep(ms(10)).await;
     let before = link.requests();
     for name in ["a", "a", "b"] {
         client.acquire(Request::new(name)).await.unwrap().release().await.unwrap();
@@ -131,7 +132,7 @@ async fn queue_that_is_full_of_the_dead_takes_a_newcomer() {
     link.cut();
     sleep(TTL).await;
     let newcomer = world.client().await;
-    drop(newcomer.acquire(Request::new("a").with_timeout(ms(0))).await.unwrap());
+    drop(newcomer.acquire(Request::new("a").with_timeout(TTL + ms(500))).await.unwrap());
 }
 
 #[tokio::test(start_paused = true)]
@@ -148,16 +149,19 @@ async fn release_that_is_refused_is_made_up_for_at_the_next_renewal() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn short_job_cleans_up_after_the_dead_as_it_closes() {
+async fn short_jobs_clean_up_after_the_dead_as_they_close() {
     let world = World::new(Kind::STORE);
     let (dying, link) = world.connect().await;
     let _held = dying.acquire(Request::new("held")).await.unwrap();
     let _kept = dying.acquire(Request::new("kept").with_keep_for(TTL * 2)).await.unwrap();
     link.cut();
-    sleep(TTL * 6).await;
-    let job = world.client().await;
-    job.acquire(Request::new("other")).await.unwrap().release().await.unwrap();
-    job.close().await.unwrap();
+    // The first only notes that the session is overdue.
+    for _ in 0..2 {
+        sleep(TTL * 6).await;
+        let job = world.client().await;
+        job.acquire(Request::new("other")).await.unwrap().release().await.unwrap();
+        job.close().await.unwrap();
+    }
     assert_eq!(world.store().keys(), [""; 0]);
 }
 
@@ -198,4 +202,73 @@ async fn close_tells_of_a_release_that_was_refused() {
     world.store().refuses_deletes = true;
     guard.release().await.unwrap();
     assert_eq!(client.close().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+}
+
+#[tokio::test(start_paused = true)]
+async fn step_of_the_stores_clock_ends_no_hold() {
+    for step in [TTL / 2, TTL * 2, TTL * 10_000] {
+        let world = World::new(Kind::STORE);
+        let ((holder, link), old) = (world.connect().await, world.client().await);
+        let guards = join_all(["a", "b"].map(|name| holder.acquire(Request::new(name)))).await;
+        sleep(TTL * 3).await;
+        link.cut();
+        let cut = Instant::now();
+        world.store().clock_ahead = step;
+        let take = async |(client, guard): (Client, &Result<Guard>)| {
+            let guard = guard.as_ref().unwrap();
+            let _next = client.acquire(Request::new(guard.name())).await.unwrap();
+            assert!(
+                !guard.is_held() && cut.elapsed() < TTL + ms(300),
+                "{step:?} {:?}",
+                cut.elapsed()
+            );
+        };
+        join_all([old, world.client().await].into_iter().zip(&guards).map(take)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn holder_renews_through_a_step_of_the_stores_clock() {
+    let world = World::new(Kind::STORE);
+    let guard = world.client().await.acquire(Request::new("a")).await.unwrap();
+    world.store().clock_ahead = TTL * 6;
+    let attempt = world.client().await.acquire(Request::new("a").with_timeout(ms(0))).await;
+    assert_eq!(attempt.unwrap_err().kind(), ErrorKind::Busy);
+    sleep(TTL * 2).await;
+    assert!(guard.is_held());
+}
+
+#[tokio::test(start_paused = true)]
+async fn short_lived_clients_get_the_lock_of_a_holder_that_died_long_ago() {
+    for timeout in [ms(0), TTL / 4] {
+        let world = World::new(Kind::STORE);
+        let (holder, link) = world.connect().await;
+        let _guard = holder.acquire(Request::new("a")).await.unwrap();
+        link.cut();
+        sleep(TTL * 10).await;
+        let (start, request) = (Instant::now(), Request::new("a").with_timeout(timeout));
+        loop {
+            let client = world.client().await;
+            assert_eq!(client.inspect("a").await.unwrap().holders(), []);
+            let Err(error) = client.acquire(request.clone()).await else { break };
+            assert!(
+                !timeout.is_zero() && error.to_string().contains("has stopped renewing"),
+                "{error}"
+            );
+        }
+        assert!((TTL..TTL + ms(100)).contains(&start.elapsed()), "{:?}", start.elapsed());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn holder_that_sees_the_store_go_back_checks_all_its_holds_at_once() {
+    let world = World::new(Kind::STORE);
+    let client = world.client().await;
+    let backup = world.store().items.clone();
+    let guards =
+        join_all((0..100).map(|name| client.acquire(Request::new(name.to_string())))).await;
+    sleep(TTL).await;
+    world.store().items = backup;
+    sleep(TTL / 7 + ms(20)).await;
+    assert!(guards.iter().all(|guard| !guard.as_ref().unwrap().is_held()));
 }

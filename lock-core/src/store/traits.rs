@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream};
+use tokio::time::Instant;
 
-use crate::Result;
+use crate::{Result, driver::recovery::Gate};
 
 /// A key-value store with compare-and-swap, and a clock of its own.
 ///
@@ -66,6 +67,24 @@ pub trait Store: Send + Sync + 'static {
     /// Sends a hint to other clients, in a store that sends none by itself. It is called after a
     /// write that somebody is waiting for.
     async fn announce(&self, _key: &str) {}
+
+    /// For a store that can lose a write that it has answered. The store reviews the gate with each
+    /// read and write, before it answers.
+    fn gate(&self) -> Option<&Gate> {
+        None
+    }
+
+    /// After a failover: a version that the old server cannot have reached, and that every new write
+    /// exceeds. A request from before it queues again, so that tokens keep rising.
+    fn outdated_below(&self) -> u64 {
+        0
+    }
+
+    /// Called with each renewal. It returns what [`Redial::confirm`](crate::driver::recovery::Redial)
+    /// does, in a store that another server can take over from.
+    async fn confirm_server(&self, _is_holding: bool) -> Result<Option<Instant>> {
+        Ok(None)
+    }
 
     /// What makes this server unsafe or slow for locks, in sentences for an operator.
     async fn warnings(&self) -> Vec<String> {

@@ -61,6 +61,12 @@ pub struct LockUrl {
 }
 
 impl LockUrl {
+    /// Has the client run on the runtime that makes it, whatever `thread` says. That is for a
+    /// runtime on which nothing can block.
+    pub fn stay_on_runtime(&mut self) {
+        self.settings.own_thread = false;
+    }
+
     /// The scheme, in lower case and without `://`.
     pub fn scheme(&self) -> &str {
         &self.scheme

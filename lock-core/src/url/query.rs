@@ -7,13 +7,14 @@ use percent_encoding::percent_decode_str;
 use super::password::PasswordSource;
 use crate::{Error, Fairness, Options, Result, duration};
 
-const COMMON_KEYS: [&str; 15] = [
+const COMMON_KEYS: [&str; 16] = [
     "ttl",
     "namespace",
     "fairness",
     "request_timeout",
     "max_waiters",
     "thread",
+    "allow_data_loss",
     "user",
     "password",
     "password_file",
@@ -62,6 +63,7 @@ impl Query {
             "fairness" => put(&mut options.fairness, fairness(value)),
             "max_waiters" => put(&mut options.max_waiters, number(value)),
             "thread" => put(&mut options.own_thread, own_thread(value)),
+            "allow_data_loss" => put(&mut options.allow_data_loss, switch(value)),
             "tls" => put(&mut options.tls, switch(value)),
             "namespace" => put(&mut options.namespace, text(value)),
             "ca" => put(&mut options.ca, text(value)),

@@ -14,6 +14,8 @@ pub struct Settings {
     pub namespace: String,
     /// How long one request to the server may take.
     pub request_timeout: Duration,
+    /// Whether two holders after a loss of data are better than a wait or a refusal.
+    pub allow_data_loss: bool,
     pub(crate) fairness: Fairness,
     pub(crate) max_waiters: usize,
     pub(crate) own_thread: bool,
@@ -26,9 +28,10 @@ impl Default for Settings {
             ttl: Duration::from_secs(10),
             namespace: "locks".to_owned(),
             request_timeout: Duration::from_secs(5),
+            allow_data_loss: false,
             fairness: Fairness::Fair,
             max_waiters: 100_000,
-            own_thread: false,
+            own_thread: true,
             unverified_tls: false,
         }
     }
@@ -42,6 +45,7 @@ impl Settings {
             ttl: options.ttl.unwrap_or(default.ttl),
             namespace: options.namespace.clone().unwrap_or(default.namespace),
             request_timeout: options.request_timeout.unwrap_or(default.request_timeout),
+            allow_data_loss: options.allow_data_loss.unwrap_or(default.allow_data_loss),
             fairness: options.fairness.unwrap_or(default.fairness),
             max_waiters: options.max_waiters.unwrap_or(default.max_waiters),
             own_thread: options.own_thread.unwrap_or(default.own_thread),

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use lock_core::{Result, driver::util::spawn};
 
 use super::{cluster::Cluster, node::Node, sentinel::Sentinels};
@@ -19,7 +20,9 @@ impl Masters {
     pub(crate) async fn connect(config: Arc<Config>, wakeups: Arc<Wakeups>) -> Result<Self> {
         let sentinels = match &config.deployment {
             Deployment::Cluster => {
-                return Cluster::discover(config, wakeups).await.map(Self::Cluster);
+                let masters = Self::Cluster(Cluster::discover(config, wakeups).await?);
+                masters.survey().await;
+                return Ok(masters);
             }
             Deployment::Sentinel { master, credentials } => {
                 Some(Sentinels::new(config.clone(), master.clone(), credentials.clone()))
@@ -46,6 +49,18 @@ impl Masters {
         match self {
             Self::One(node) => vec![node.clone()],
             Self::Cluster(cluster) => cluster.nodes(),
+        }
+    }
+
+    /// Finds out which of a cluster's masters have a [majority](Cluster::poll), and has each master looked
+    /// at. A failure comes again with the next grant, and is no reason for a holder to let go.
+    pub(crate) async fn survey(&self) {
+        if let Self::Cluster(cluster) = self {
+            cluster.poll().await;
+        }
+        let nodes = self.all();
+        if join_all(nodes.iter().map(|node| node.master.look())).await.iter().any(Result::is_err) {
+            self.refresh_soon();
         }
     }
 

@@ -2,7 +2,10 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -15,11 +18,16 @@ use lock_core::{
 };
 use parking_lot::Mutex;
 use redis::Value;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::sentinel::{Sentinels, Wait};
 use crate::{
-    config::Config, connection::Connection, error::is_refusal, protocol::Op, wakeups::Wakeups,
+    config::{Config, Deployment},
+    connection::Connection,
+    error::is_refusal,
+    protocol::Op,
+    socket::{self, Login, info_field, query},
+    wakeups::Wakeups,
 };
 
 /// Several small batches let the server run one while the client works on the replies to another.
@@ -46,6 +54,8 @@ impl Node {
     ) -> Arc<Self> {
         let reconnector = Arc::new(Reconnector::new(hosts, config.timeouts));
         let master = Arc::new(Master {
+            has_majority: AtomicBool::new(!config.is_cluster() || !config.has_gate()),
+            first_marker: Arc::default(),
             config,
             wakeups,
             sentinels,
@@ -91,6 +101,10 @@ pub(crate) struct Master {
     sentinels: Option<Sentinels>,
     /// The host that the Sentinels last named, and the way to it.
     current: Mutex<(Option<Host>, Arc<Reconnector<Connection>>)>,
+    /// In a cluster, the number of the first marker whose slot it has.
+    pub(super) first_marker: Arc<AtomicU32>,
+    /// In a cluster, whether most masters took it for one of them when they were last asked.
+    pub(super) has_majority: AtomicBool,
 }
 
 impl Master {
@@ -102,19 +116,23 @@ impl Master {
     }
 
     async fn connect(&self) -> Result<Arc<Link<Connection>>> {
-        let mut failed_over = None;
         let reconnector = match &self.sentinels {
-            Some(sentinels) => {
-                let named = sentinels.master().await?;
-                failed_over = Some(named.epoch > 0);
-                self.reconnector_for(named.host)
-            }
+            Some(sentinels) => self.reconnector_for(sentinels.master().await?.host),
             None => self.reconnector(),
         };
         let open = |endpoint| {
-            Connection::open(self.config.clone(), self.wakeups.clone(), endpoint, failed_over)
+            Connection::open(
+                self.config.clone(),
+                self.wakeups.clone(),
+                endpoint,
+                self.first_marker.clone(),
+            )
         };
         reconnector.get(open).await
+    }
+
+    pub(crate) fn current_link(&self) -> Option<Arc<Link<Connection>>> {
+        self.reconnector().current()
     }
 
     fn reconnector(&self) -> Arc<Reconnector<Connection>> {
@@ -154,9 +172,7 @@ impl Master {
         // A demoted master refuses writes for as long as we stay connected to it. In a cluster, a
         // slot that moves is no reason to disturb the others.
         let must_reconnect = |error: &Error| {
-            error.kind() == ErrorKind::Unavailable
-                && !is_refusal(error)
-                && (!is_cluster || error.to_string().contains("NEWMASTER"))
+            error.kind() == ErrorKind::Unavailable && !is_refusal(error) && !is_cluster
         };
         if replies.iter().any(|reply| reply.as_ref().is_err_and(must_reconnect)) {
             link.endpoint().close();
@@ -175,9 +191,65 @@ impl Master {
         replicated?.and(named)
     }
 
-    /// Fails unless the Sentinels, if there are any, still name this master.
-    pub(crate) async fn is_still_master(&self, link: &Link<Connection>) -> Result<()> {
-        self.is_named(link, Wait::Majority).await
+    /// Fails unless the Sentinels, or else the URL, still lead to this master. Returns the last instant at
+    /// which they are known to have, if that is before this call.
+    pub(crate) async fn is_still_master(
+        &self,
+        link: &Link<Connection>,
+        is_holding: bool,
+    ) -> Result<Option<Instant>> {
+        let info = link.recovery.info();
+        // A proxy that speaks the protocol moves the connections that it has.
+        if self.config.deployment != Deployment::Single
+            || self.config.is_proxy()
+            || !info.is_known()
+        {
+            return self.is_named(link, Wait::Majority).await.map(|()| None);
+        }
+        let dial = async {
+            if link.is_direct && link.endpoint().is_only_address().await {
+                return Ok(true);
+            }
+            let is_same = self.dial().await? == info.run_id();
+            if !is_same {
+                link.endpoint().close();
+            }
+            Ok(is_same)
+        };
+        link.redial.confirm(info.has_had_replica(), is_holding, Box::pin(dial)).await
+    }
+
+    /// Has the connection look for a loss of data, unless the server may not be the master yet.
+    pub(crate) async fn look(&self) -> Result<()> {
+        self.check_majority()?;
+        let no_answer = || Error::new(ErrorKind::Unavailable, "the master does not answer");
+        let link = self.current_link().ok_or_else(no_answer)?;
+        timeout(self.config.timeouts.renewal, link.recovery.look())
+            .await
+            .map_err(|_| no_answer())?
+    }
+
+    /// Fails if this is a cluster's master that may have been replaced.
+    pub(crate) fn check_majority(&self) -> Result<()> {
+        if self.has_majority.load(Relaxed) {
+            return Ok(());
+        }
+        let message = "no majority of the cluster's masters confirms the one that has this name";
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    /// The run id of the master that a new connection reaches.
+    async fn dial(&self) -> Result<String> {
+        let login = &Login::current(&self.config, 0).await?;
+        let run_id = |endpoint| async move {
+            let info: String = query(socket::open(&endpoint, login).await?, &["INFO"]).await?;
+            if info_field(&info, "role") != Some("master") {
+                return Err(Error::new(ErrorKind::Unavailable, "it reaches a replica"));
+            }
+            Ok(info_field(&info, "run_id").unwrap_or_default().to_owned())
+        };
+        let reconnector = Reconnector::new(&self.config.hosts, self.config.timeouts);
+        Ok(String::clone(&*reconnector.get(run_id).await?))
     }
 
     async fn is_named(&self, link: &Link<Connection>, wait: Wait) -> Result<()> {

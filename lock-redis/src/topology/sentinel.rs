@@ -21,6 +21,7 @@ use lock_core::{
         util::{Endpoint, Link, Reconnector},
     },
 };
+use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use tokio::time::timeout;
 
@@ -29,11 +30,15 @@ use crate::{
     socket::{self, Login, query},
 };
 
+type Member = Arc<Reconnector<MultiplexedConnection>>;
+
 pub(super) struct Sentinels {
     config: Arc<Config>,
     master_name: String,
     credentials: Option<Credentials>,
-    members: Vec<Reconnector<MultiplexedConnection>>,
+    listed: Vec<Member>,
+    /// The others, as those in the URL name them.
+    discovered: Mutex<HashMap<Host, Member>>,
     /// How many Sentinels there are by their own account, listed in the URL or not.
     total: AtomicUsize,
 }
@@ -43,7 +48,9 @@ pub(super) struct Sentinels {
 pub(super) struct Vote {
     pub(super) host: Host,
     /// Rises with every failover.
-    pub(super) epoch: u64,
+    epoch: u64,
+    /// The Sentinel's own id, where it may be reached under two addresses.
+    id: Option<String>,
     /// The master that this Sentinel is replacing right now.
     replacing: Option<Host>,
     sentinels: usize,
@@ -67,14 +74,18 @@ impl Sentinels {
         let mut hosts = config.hosts.clone();
         hosts.sort_by_key(Host::to_string);
         hosts.dedup();
-        let member = |host| Reconnector::new(slice::from_ref(host), config.timeouts);
-        let members = hosts.iter().map(member).collect();
-        Self { config, master_name, credentials, members, total: AtomicUsize::new(0) }
+        let listed = hosts.iter().map(|host| member(host, &config)).collect();
+        let (discovered, total) = Default::default();
+        Self { config, master_name, credentials, listed, discovered, total }
     }
 
     /// The master that a majority names.
     pub(super) async fn master(&self) -> Result<Vote> {
-        Ok(self.poll(Wait::Majority).await?.0)
+        let polled = self.poll(Wait::Majority).await;
+        if polled.is_err() && self.discover().await {
+            return Ok(self.poll(Wait::Majority).await?.0);
+        }
+        Ok(polled?.0)
     }
 
     /// Fails unless a majority names the master at `endpoint`, and no Sentinel that has answered is
@@ -96,39 +107,58 @@ impl Sentinels {
 
     /// Connects to those that a poll has not waited for.
     pub(super) async fn reconnect(&self) {
-        let attempts = join_all(self.members.iter().map(|member| self.link(member)));
-        let _ = timeout(self.config.timeouts.renewal, attempts).await;
+        let members = self.members();
+        let attempts = join_all(members.iter().map(|member| self.link(member)));
+        let _ = tokio::join!(timeout(self.config.timeouts.renewal, attempts), self.discover());
+    }
+
+    fn members(&self) -> Vec<Member> {
+        self.listed.iter().chain(self.discovered.lock().values()).cloned().collect()
+    }
+
+    /// Asks for the Sentinels that the URL leaves out, if there are any. Returns whether it got an answer.
+    async fn discover(&self) -> bool {
+        if self.total.load(Relaxed) <= self.listed.len() || !self.config.has_gate() {
+            return false;
+        }
+        let Some(link) = self.members().iter().find_map(|member| member.current()) else {
+            return false;
+        };
+        let ask = ["SENTINEL", "SENTINELS", &self.master_name];
+        let others = query::<Vec<HashMap<String, String>>>((*link).clone(), &ask);
+        let Ok(others) = link.request(self.config.timeouts.renewal, others).await else {
+            return false;
+        };
+        let host_of = |other: &HashMap<String, String>| {
+            Some(Host::new(other.get("ip")?, other.get("port")?.parse().ok()?))
+        };
+        let mut discovered = self.discovered.lock();
+        let hosts: Vec<Host> = others.iter().filter_map(host_of).collect();
+        discovered.retain(|host, _| hosts.contains(host) || host == link.endpoint().host());
+        for host in hosts.into_iter().filter(|host| !self.config.hosts.contains(host)) {
+            discovered.entry(host).or_insert_with_key(|host| member(host, &self.config));
+        }
+        true
     }
 
     pub(super) fn warning(&self) -> Option<String> {
-        let (listed, total) = (self.members.len(), self.total.load(Relaxed));
+        let (listed, total) = (self.listed.len(), self.total.load(Relaxed));
         (listed < total)
             .then(|| format!("the URL lists {listed} of the {total} Sentinels; list them all"))
     }
 
-    /// How many must agree. Without `recovery_wait`, a URL that lists only some still works.
-    fn majority(&self, total: usize) -> Result<usize> {
-        let (listed, majority) = (self.members.len(), total / 2 + 1);
-        if listed >= total {
-            Ok(majority)
-        } else if self.config.recovery_wait.is_zero() {
-            Ok(listed.div_ceil(2))
-        } else if listed >= majority {
-            Ok(majority)
-        } else {
-            let message = format!(
-                "recovery_wait needs a majority of the {total} Sentinels, and the URL lists {listed}; \
-                 list them all"
-            );
-            Err(Error::new(ErrorKind::InvalidInput, message))
-        }
+    /// How many must agree. A client that may lose data makes do with the Sentinels in its URL.
+    fn majority(&self, total: usize) -> usize {
+        let listed = self.listed.len();
+        if listed < total && !self.config.has_gate() { listed.div_ceil(2) } else { total / 2 + 1 }
     }
 
     /// Returns the majority's vote, and all that came in.
     async fn poll(&self, wait: Wait) -> Result<(Vote, Vec<Vote>)> {
+        let members = self.members();
         let mut asked = FuturesUnordered::new();
         let mut awaited = 0;
-        for member in &self.members {
+        for member in &members {
             let is_awaited = usize::from(wait == Wait::All && member.current().is_some());
             awaited += is_awaited;
             asked.push(async move { (self.ask(member).await, is_awaited) });
@@ -138,8 +168,9 @@ impl Sentinels {
             awaited -= was_awaited;
             match answer {
                 Ok(vote) => {
+                    votes.retain(|other: &Vote| vote.id.is_none() || other.id != vote.id);
                     votes.push(vote);
-                    named = self.count(&votes)?;
+                    named = self.count(&votes);
                 }
                 // A refusal says more than a Sentinel that is down.
                 Err(error) if failure.is_none() || error.kind() != ErrorKind::Unavailable => {
@@ -157,20 +188,23 @@ impl Sentinels {
             (None, Some(failure)) => {
                 Err(unavailable(&format!("no majority of the Sentinels agrees: {failure}")))
             }
+            (None, None) if votes.len() < self.majority(self.total.load(Relaxed)) => {
+                Err(unavailable("no majority of the Sentinels is known; list them all in the URL"))
+            }
             (None, None) => Err(unavailable("the Sentinels disagree about the master")),
         }
     }
 
     /// The newest vote for the master that has a majority, if one has.
-    fn count(&self, votes: &[Vote]) -> Result<Option<Vote>> {
+    fn count(&self, votes: &[Vote]) -> Option<Vote> {
         // A Sentinel that has just started knows of no others yet.
         let known = votes.iter().map(|vote| vote.sentinels).max().unwrap_or(0);
-        let total = known.max(self.members.len());
+        let total = known.max(self.listed.len());
         self.total.store(total, Relaxed);
-        let majority = self.majority(total)?;
+        let majority = self.majority(total);
         let wins =
             |vote: &&Vote| votes.iter().filter(|other| other.host == vote.host).count() >= majority;
-        Ok(votes.iter().filter(wins).max_by_key(|vote| vote.epoch).cloned())
+        votes.iter().filter(wins).max_by_key(|vote| vote.epoch).cloned()
     }
 
     async fn link(
@@ -187,11 +221,18 @@ impl Sentinels {
         // the second reply has the new one.
         let (state, address) =
             (["SENTINEL", "MASTER", name], ["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name]);
+        let own_id = async {
+            if self.discovered.lock().is_empty() {
+                return Ok(None);
+            }
+            query((*link).clone(), &["SENTINEL", "MYID"]).await.map(Some)
+        };
         let vote = async {
-            let (state, address) = tokio::join!(
+            let (state, address, id) = tokio::join!(
                 biased;
                 query::<HashMap<String, String>>((*link).clone(), &state),
                 query::<Option<(String, u16)>>((*link).clone(), &address),
+                own_id,
             );
             let unknown = || {
                 Error::new(
@@ -200,26 +241,31 @@ impl Sentinels {
                 )
             };
             let (name, port) = address?.ok_or_else(unknown)?;
-            Ok(Vote::new(Host::new(name, port), &state?))
+            Ok(Vote::new(id?, Host::new(name, port), &state?))
         };
         link.request(self.config.timeouts.renewal * 3 / 4, vote).await
     }
 }
 
 impl Vote {
-    fn new(host: Host, state: &HashMap<String, String>) -> Self {
+    fn new(id: Option<String>, host: Host, state: &HashMap<String, String>) -> Self {
         let field = |name: &str| state.get(name).map_or("", String::as_str);
         // A Sentinel that still waits to be elected may never be.
         let leads_failover = field("flags").contains("force_failover")
             || !matches!(field("failover-state"), "" | "wait_start");
         let old = Host::new(field("ip"), field("port").parse().unwrap_or(0));
         Self {
+            id,
             host,
             epoch: field("config-epoch").parse().unwrap_or(0),
             replacing: leads_failover.then_some(old),
             sentinels: field("num-other-sentinels").parse().unwrap_or(0_usize).saturating_add(1),
         }
     }
+}
+
+fn member(host: &Host, config: &Config) -> Member {
+    Arc::new(Reconnector::new(slice::from_ref(host), config.timeouts))
 }
 
 fn unavailable(message: &str) -> Error {

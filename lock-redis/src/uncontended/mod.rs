@@ -16,13 +16,13 @@ use crate::{
     error::{classify, is_cross_slot},
     keys::{COUNTER, ENTRIES},
     protocol::{Call, Op, millis},
-    script::Script,
+    script::{Script, with_prelude},
 };
 
 /// Long enough that the second round trips stay rare, whatever the workload.
 const STREAK: usize = 64;
 
-static TAKE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("take.lua")));
+static TAKE: LazyLock<Script> = LazyLock::new(|| Script::new(with_prelude!("take.lua")));
 static RELEASE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("release.lua")));
 
 /// How many calls in a row have met no contention.
@@ -97,11 +97,11 @@ async fn take(
     }
     let arguments = |cmd: &mut Cmd| {
         write_keys(cmd, call, joins.iter().map(|(entry, _)| *entry), &[ENTRIES, COUNTER]);
+        cmd.arg(millis(call.config.timeouts.ttl)).arg(call.not_after.as_micros()).arg(call.gate);
         for (entry, record) in joins {
-            write_holder(cmd, entry);
-            cmd.write_arg_fmt(format_args!(" {record}"));
+            cmd.write_arg_fmt(entry.id());
+            cmd.arg(record);
         }
-        cmd.arg(millis(call.config.timeouts.ttl)).arg(call.not_after.as_micros());
     };
     // An error counts as declined. A join can be repeated, and `protocol.lua` fails only the name at fault.
     TAKE.call(&mut redis, joins.len(), arguments).await.map(success)
@@ -117,8 +117,9 @@ async fn release(
     }
     let arguments = |cmd: &mut Cmd| {
         write_keys(cmd, call, leaves.iter().copied(), &[ENTRIES]);
+        cmd.arg(millis(call.config.timeouts.ttl));
         for entry in leaves {
-            write_holder(cmd, entry);
+            cmd.write_arg_fmt(entry.id());
         }
     };
     // After a proxy's error the script may have run, and a second leave would report a lost lock.
@@ -129,15 +130,16 @@ async fn release(
     }
 }
 
-/// Writes the number of keys, every entry's lock, and then each helper for every entry.
+/// Writes the number of keys, every entry's lock, each helper for every entry, and the gate's keys.
 fn write_keys<'a>(
     cmd: &mut Cmd,
     call: &Call<'_>,
     entries: impl ExactSizeIterator<Item = &'a Entry> + Clone,
     helpers: &[&str],
 ) {
-    let (keys, mut key) = (&call.config.keys, String::with_capacity(128));
-    cmd.arg(entries.len() * (1 + helpers.len()));
+    let (keys, mut key, gate_keys) =
+        (&call.config.keys, String::with_capacity(128), call.gate_keys());
+    cmd.arg(entries.len() * (1 + helpers.len()) + gate_keys.len());
     for entry in entries.clone() {
         cmd.arg(keys.write_lock(&mut key, entry.name()));
     }
@@ -146,11 +148,7 @@ fn write_keys<'a>(
             cmd.arg(keys.write_helper(&mut key, entry.name(), helper));
         }
     }
-}
-
-/// Writes the lock's value up to its sequence.
-fn write_holder(cmd: &mut Cmd, entry: &Entry) {
-    cmd.write_arg_fmt(format_args!("lock-any/1 {} ", entry.id()));
+    cmd.arg(gate_keys);
 }
 
 fn success(reply: Value) -> Option<i64> {

@@ -2,16 +2,19 @@
 -- the sequence that they all get, or 0 if it has taken none. protocol.lua describes the keys.
 --
 -- KEYS  every lock, then every entries key, then every counter
--- ARGV  for each name what stands before and after the sequence; then the TTL and not_after
+-- ARGV  the TTL, not_after and the gate; then an id and a record for each name
 
-local keys, args, call = KEYS, ARGV, redis.call
-local count = #keys / 3
-local ttl, not_after = args[2 * count + 1], args[2 * count + 2]
+local ttl, not_after, gate = args[1], args[2], args[3]
+local count = (#args - 3) / 2
 
 local time = call('TIME')
 local text = time[1] .. string.sub('00000' .. time[2], -6)
 local sequence = text + 0
 if sequence > not_after + 0 or call('EXISTS', unpack(keys, 1, 2 * count)) > 0 then return 0 end
+if gate ~= '' then
+  find_marker(gate, keys[1])
+  if not is_safe(sequence, ttl, text, tonumber(set_wait)) then return 0 end
+end
 
 for n = 1, count do
   local counter = keys[2 * count + n]
@@ -23,7 +26,12 @@ for n = 1, count do
     return 0
   end
 end
+
+local leases, expiry = {}, format('%.0f', string.sub(text, 1, -4) + ttl)
 for n = 1, count do
-  call('SET', keys[n], args[2 * n - 1] .. text .. args[2 * n], 'PX', ttl)
+  local id = args[2 * n + 2]
+  call('SET', keys[n], 'lock-any/1 ' .. id .. ' ' .. text .. ' ' .. args[2 * n + 3], 'PX', ttl)
+  leases[2 * n - 1], leases[2 * n] = expiry, ttl .. ' ' .. id .. ' ' .. keys[n]
 end
+if gate ~= '' then call('ZADD', leases_key, unpack(leases)) end
 return sequence

@@ -1,11 +1,14 @@
 //! One connection to the primary.
 
-use std::sync::Arc;
+use std::{slice, sync::Arc};
 
 use async_trait::async_trait;
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::util::{Endpoint, Reconnector},
+    driver::{
+        Host,
+        util::{Endpoint, Reconnector},
+    },
 };
 use mysql_async::{Conn, DriverError, OptsBuilder, Row, Value, prelude::Queryable};
 use tokio::sync::Mutex;
@@ -30,21 +33,18 @@ struct Connection {
 }
 
 impl MySql {
-    pub(super) fn new(config: &Arc<Config>) -> Self {
-        Self {
-            reconnector: reconnector(&config.hosts, config.url.settings()),
-            config: config.clone(),
-        }
+    pub(super) fn new(config: &Arc<Config>, hosts: &[Host]) -> Self {
+        Self { reconnector: reconnector(hosts, config.url.settings()), config: config.clone() }
     }
 
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
         let mut conn = self.log_in(&endpoint).await?;
         let wait = self.config.url.settings().request_timeout.as_secs().max(1);
-        // Each undoes a server default that would leave a transaction open, hide rows, or have
+        // Each undoes a server default that would leave a transaction open, hide rows, shift times, or have
         // requests that were given up pile up behind someone else's transaction.
         let set_up = [
             format!(
-                "SET SESSION autocommit = 1, completion_type = 0, sql_select_limit = {}, \
+                "SET SESSION autocommit = 1, completion_type = 0, sql_select_limit = {}, time_zone = '+00:00', \
                  innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}",
                 u64::MAX
             ),
@@ -169,9 +169,18 @@ impl Database for MySql {
         exchange(&link, request).await
     }
 
+    fn disconnect(&self) {
+        self.reconnector.current().inspect(|link| link.endpoint().close());
+    }
+
+    async fn new_connections(&self) -> Vec<Box<dyn Database>> {
+        let to = |host| Box::new(Self::new(&self.config, slice::from_ref(host))) as _;
+        self.config.hosts.iter().map(to).collect()
+    }
+
     fn warnings(&self) -> Vec<String> {
         let is_unsafe = self.reconnector.current().is_some_and(|link| !link.flushes_commits);
-        let warning = "innodb_flush_log_at_trx_commit is not 1, so a crash of the server can make two holders";
+        let warning = "innodb_flush_log_at_trx_commit is not 1, so a crash of the server can lose a kept hold";
         Vec::from_iter(is_unsafe.then(|| warning.to_owned()))
     }
 }

@@ -3,19 +3,20 @@
 mod config;
 mod connection;
 mod error;
+mod probe;
 
 use std::sync::Arc;
 
 use lock_core::{
     Result,
     driver::{Backend, Driver, LockUrl, UrlShape},
-    store::StoreDriver,
 };
 
 use self::{config::Config, connection::MySql};
 use crate::{
     protocol::{Dialect, Table},
-    store::SqlStore,
+    statement::Statement,
+    store,
 };
 
 /// Binary columns mean the same in every collation.
@@ -29,6 +30,14 @@ static DIALECT: Dialect = Dialect {
     set_and_tell: |table, value, condition| {
         format!("UPDATE {table} SET version = LAST_INSERT_ID({value}) WHERE {condition}")
     },
+    // A transaction would end with the table's creation, before it has its first row.
+    create: |table| {
+        let [create, _] = table.create();
+        vec![Statement::plain(format!(
+            "{create} SELECT '#0' AS name, 0 AS version, 0 AS written, '' AS value"
+        ))]
+    },
+    probe: probe::PROBE,
 };
 
 /// The backend of `mysql://` and `mariadb://` URLs.
@@ -58,10 +67,9 @@ impl Backend for MySqlBackend {
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
         let begin = vec!["START TRANSACTION".to_owned()];
-        let table =
-            Arc::new(Table { name: crate::config::table(url, '`')?, dialect: &DIALECT, begin });
+        let table = Table { name: crate::config::table(url, '`')?, dialect: &DIALECT, begin };
         let config = Arc::new(Config::new(url)?);
-        let new_store = move || SqlStore::pair(&table, [(); 2].map(|()| MySql::new(&config)));
-        Ok(Box::new(StoreDriver::new(url.settings(), new_store)))
+        let connect = move || [(); 2].map(|()| MySql::new(&config, &config.hosts));
+        Ok(Box::new(store::driver(url.settings(), table, connect)))
     }
 }

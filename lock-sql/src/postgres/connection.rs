@@ -1,6 +1,6 @@
 //! One connection to the primary. It uses only simple queries, which any pooler passes on.
 
-use std::{collections::HashSet, future::poll_fn, io, net::SocketAddr, sync::Arc};
+use std::{collections::HashSet, future::poll_fn, io, net::SocketAddr, slice, sync::Arc};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -20,10 +20,11 @@ use super::{
     error::classify,
     listen::{Listeners, notify},
     prepared::{self, Prepared},
+    table,
 };
 use crate::{
     link::{exchange, reconnector},
-    protocol::Reply,
+    protocol::{Reply, Table},
     ssl_mode::SslMode,
     statement::Statement,
     store::{Database, Failure},
@@ -43,6 +44,8 @@ struct Connection {
     syncs_to_disk: bool,
     /// Whether no pooler is on the way, so that the connection can keep prepared statements.
     is_direct: bool,
+    /// Whether the server also has the very address that was dialled.
+    is_at_address: bool,
     prepared: Mutex<Prepared>,
 }
 
@@ -61,7 +64,7 @@ impl Postgres {
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
         let (client, local) = self.log_in(&endpoint).await?;
         let probe = format!(
-            "SELECT current_setting('transaction_read_only'), current_setting('fsync'), {}",
+            "SELECT current_setting('transaction_read_only'), current_setting('fsync'), {}, host(inet_server_addr())",
             local.map_or("NULL".to_owned(), |local| prepared::probe(local, endpoint.address()))
         );
         let replies = query(&client, &probe).await.map_err(|failure| failure.error)?;
@@ -72,6 +75,7 @@ impl Postgres {
         Ok(Connection {
             syncs_to_disk: setting(1) == Some("on"),
             is_direct: setting(2) == Some("off"),
+            is_at_address: setting(3) == Some(&endpoint.address().ip().to_string()),
             client,
             prepared: Mutex::default(),
             channels: Mutex::default(),
@@ -187,9 +191,34 @@ impl Database for Postgres {
         Ok(replies)
     }
 
+    async fn find(&self, table: &Table) -> Result<Table> {
+        table::find(self, table).await
+    }
+
+    fn disconnect(&self) {
+        self.reconnector.current().inspect(|link| link.endpoint().close());
+    }
+
+    /// Each costs the server a process, so without a proxy it is enough to look the name up.
+    async fn new_connections(&self) -> Vec<Box<dyn Database>> {
+        if let (Some(link), [_]) = (self.reconnector.current(), &self.config.hosts[..])
+            && link.is_direct
+            && link.is_at_address
+            && link.endpoint().is_only_address().await
+        {
+            return Vec::new();
+        }
+        let to = |host| {
+            let reconnector = reconnector(slice::from_ref(host), self.config.url.settings());
+            let (config, listeners) = (self.config.clone(), Arc::new(Listeners::new()));
+            Box::new(Self { config, reconnector, listeners, listens: false }) as _
+        };
+        self.config.hosts.iter().map(to).collect()
+    }
+
     fn warnings(&self) -> Vec<String> {
         let is_unsafe = self.reconnector.current().is_some_and(|link| !link.syncs_to_disk);
-        let warning = "fsync is off, so a crash of the server's machine can make two holders";
+        let warning = "fsync is off, so a crash of the server's machine can lose a kept hold";
         Vec::from_iter(is_unsafe.then(|| warning.to_owned()))
     }
 

@@ -5,6 +5,8 @@ mod connection;
 mod error;
 mod listen;
 mod prepared;
+mod probe;
+mod table;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -13,13 +15,12 @@ use std::sync::Arc;
 use lock_core::{
     Result,
     driver::{Backend, Driver, LockUrl, UrlShape},
-    store::StoreDriver,
 };
 
 use self::{config::Config, connection::Postgres};
 use crate::{
     protocol::{Dialect, Table, raise_on_conflict, set_returning},
-    store::SqlStore,
+    store,
 };
 
 static DIALECT: Dialect = Dialect {
@@ -29,6 +30,8 @@ static DIALECT: Dialect = Dialect {
     keep_existing: "ON CONFLICT (name) DO NOTHING",
     raise_existing: raise_on_conflict,
     set_and_tell: set_returning,
+    create: table::create,
+    probe: probe::PROBE,
 };
 
 /// The backend of `postgres://` and `postgresql://` URLs.
@@ -64,10 +67,8 @@ impl Backend for PostgresBackend {
             // Otherwise requests that were given up would pile up behind someone else's transaction.
             format!("SET LOCAL lock_timeout = {}", url.settings().request_timeout.as_millis()),
         ];
-        let table =
-            Arc::new(Table { name: crate::config::table(url, '"')?, dialect: &DIALECT, begin });
+        let table = Table { name: crate::config::table(url, '"')?, dialect: &DIALECT, begin };
         let config = Arc::new(Config::new(url)?);
-        let new_store = move || SqlStore::pair(&table, Postgres::pair(&config));
-        Ok(Box::new(StoreDriver::new(url.settings(), new_store)))
+        Ok(Box::new(store::driver(url.settings(), table, move || Postgres::pair(&config))))
     }
 }

@@ -31,7 +31,7 @@ pub(super) struct Config {
     /// As the URL has it.
     pub(super) typed_path: PathBuf,
     pub(super) may_create: bool,
-    pub(super) table: Arc<Table>,
+    pub(super) table: Table,
     pub(super) timeouts: Timeouts,
 }
 
@@ -114,7 +114,15 @@ impl Connection {
             if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
                 db.execute_batch("PRAGMA journal_mode = WAL")?;
             }
-            db.execute_batch(&format!("PRAGMA synchronous = FULL; {}", table.create()))?;
+            db.execute_batch("PRAGMA synchronous = FULL")?;
+            match db.prepare(&format!("SELECT 1 FROM {}", table.name)) {
+                Err(error) if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) => {
+                    let creation = db.unchecked_transaction()?;
+                    creation.execute_batch(&table.create().join(";"))?;
+                    creation.commit()?;
+                }
+                found => drop(found?),
+            }
             Clock::of(&db, &table.name, &boot)
         };
         let clock = while_busy(Instant::now() + config.timeouts.request / 2, set_up)?;

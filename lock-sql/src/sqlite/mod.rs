@@ -11,14 +11,15 @@ use std::{path, sync::Arc};
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{Backend, Driver, LockUrl, UrlShape, util::Timeouts},
-    store::StoreDriver,
 };
 
 use self::connection::{Config, Sqlite};
 use crate::{
     config::{invalid, table},
     protocol::{Dialect, Table, raise_on_conflict, set_returning},
-    store::SqlStore,
+    recovery::{Description, Probe},
+    statement::Statement,
+    store,
 };
 
 static DIALECT: Dialect = Dialect {
@@ -29,6 +30,20 @@ static DIALECT: Dialect = Dialect {
     keep_existing: "ON CONFLICT (name) DO NOTHING",
     raise_existing: raise_on_conflict,
     set_and_tell: set_returning,
+    create: |table| {
+        let statements = table.begin.iter().cloned().chain(table.create());
+        statements.chain(["COMMIT".to_owned()]).map(Statement::plain).collect()
+    },
+    // There is no server, so only an emptied table is to be noticed.
+    probe: Probe {
+        one_row: |list| format!("SELECT {list}"),
+        stamp: "''",
+        is_read_only: "0",
+        seal: "0",
+        is_sealed: "TRUE",
+        describe: |_| Vec::new(),
+        description: |_| Some(Description::default()),
+    },
 };
 
 /// The backend of `sqlite://` URLs.
@@ -65,7 +80,7 @@ impl Backend for SqliteBackend {
             _ => return Err(invalid("mode is rw or rwc, since a lock must write")),
         };
         let begin = vec!["BEGIN IMMEDIATE".to_owned()];
-        let table = Arc::new(Table { name: table(url, '"')?, dialect: &DIALECT, begin });
+        let table = Table { name: table(url, '"')?, dialect: &DIALECT, begin };
         let settings = url.settings();
         let config = Arc::new(Config {
             // So that a later change of directory does not change the file.
@@ -76,8 +91,7 @@ impl Backend for SqliteBackend {
             table: table.clone(),
             timeouts: Timeouts::new(settings, settings.ttl),
         });
-        Ok(Box::new(StoreDriver::new(settings, move || {
-            SqlStore::new(&table, Sqlite::start(config.clone()))
-        })))
+        let driver = store::driver(settings, table, move || [Sqlite::start(config.clone())]);
+        Ok(Box::new(driver.with_monotonic_clock()))
     }
 }

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use crate::{
     Kit,
-    wait::{granted, queued, shows, soon, started},
+    wait::{granted, queued, soon, started},
 };
 
 pub async fn inspect_and_list_show_who_holds(kit: &Kit) {
@@ -49,13 +49,14 @@ pub async fn force_release_needs_the_holders_token(kit: &Kit) {
             let wrong: Token = (i64::from(holder.token()) + wrong).to_string().parse().unwrap();
             assert!(!operator.force_release("a", wrong).await.unwrap());
         }
-        assert!(operator.force_release("a", holder.token()).await.unwrap());
-        let next = granted(next).await;
-        assert!(!operator.force_release("a", holder.token()).await.unwrap());
+        let token = holder.token();
+        assert!(operator.force_release("a", token).await.unwrap());
         if mode == Mode::Exclusive {
             assert_eq!(soon(holder.lost()).await, Loss::Revoked);
         }
         assert_eq!(holder.release().await.unwrap_err().kind(), ErrorKind::Lost);
+        let next = granted(next).await;
+        assert!(!operator.force_release("a", token).await.unwrap());
         next.release().await.unwrap();
     }
 }
@@ -73,30 +74,43 @@ pub async fn force_release_spares_the_next_fair_holder_of_the_same_client(kit: &
     assert!(operator.force_release("a", holder.token()).await.unwrap());
 }
 
+pub async fn forced_release_frees_the_name_once_the_holder_lets_go(kit: &Kit) {
+    let in_mode = async |mode: Mode| {
+        let (name, client, operator) =
+            (mode.to_string(), kit.client("").await, kit.client("").await);
+        let holder =
+            kit.client("").await.acquire(Request::new(&name).with_mode(mode)).await.unwrap();
+        let (token, waiter) = (holder.token(), queued(&client, Request::new(&name)).await);
+        for _ in 0..2 {
+            assert!(operator.force_release(&name, token).await.unwrap());
+        }
+        assert!(!operator.extend(&name, token, Duration::from_secs(1)).await.unwrap_or(false));
+        assert_eq!(soon(holder.lost()).await, Loss::Revoked);
+        assert!(operator.try_lock(&name).await.unwrap().is_none());
+        assert_eq!(operator.inspect(&name).await.unwrap().holders()[0].token(), Some(token));
+        assert!(!waiter.is_finished());
+        drop(holder);
+        assert!(granted(waiter).await.token() > token);
+    };
+    join_all([Mode::Exclusive, Mode::Shared, Mode::Permit { limit: 2 }].map(in_mode)).await;
+}
+
 pub async fn evicted_holder_hands_nothing_on(kit: &Kit) {
     let (client, operator) = (kit.client("").await, kit.client("").await);
     for fairness in [lock_core::Fairness::Fair, lock_core::Fairness::Unfair] {
         let blocker = operator.lock("a").await.unwrap();
-        let [first, hung, mut next] =
+        let [first, hung, next] =
             [(); 3].map(|()| started(&client, Request::new("a").with_fairness(fairness)));
         drop(blocker);
         drop(soon(first).await.unwrap());
         let hung = soon(hung).await.unwrap();
+        let entry = i64::from(hung.token()) >> 8;
         assert!(operator.force_release("a", hung.token()).await.unwrap());
-        let successor = tokio::select! {
-            successor = soon(operator.lock("a")) => successor.unwrap(),
-            // Now and then it has got an entry of its own first, which is no hand-over.
-            next = &mut next => {
-                assert!(i64::from(next.unwrap().token()) >> 8 > i64::from(hung.token()) >> 8);
-                continue;
-            }
-        };
         sleep(Duration::from_millis(20)).await;
         assert_eq!(hung.release().await.unwrap_err().kind(), ErrorKind::Lost);
-        shows(&operator, "a", Some(1), 1).await;
-        assert!((&mut next).now_or_never().is_none());
-        successor.release().await.unwrap();
-        soon(next).await.unwrap().release().await.unwrap();
+        let next = soon(next).await.unwrap();
+        assert!(i64::from(next.token()) >> 8 > entry);
+        next.release().await.unwrap();
     }
 }
 

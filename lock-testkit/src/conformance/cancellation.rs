@@ -93,7 +93,7 @@ pub async fn guard_outlives_its_runtime_without_a_panic(kit: &Kit) {
     let on_a_thread = || {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let (client, guard) = runtime.block_on(async {
-            let client = kit.client("").await;
+            let client = kit.client("thread=runtime").await;
             drop(client.lock("a").await.unwrap());
             let guard = client.lock("a").await.unwrap();
             drop(queued(&client, Request::new("a")).await);

@@ -64,7 +64,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 pub async fn loss_is_told_on_another_runtime_while_the_clients_stands_still(kit: &Kit) {
     let (stalled, other) = (Stalled::new(), kit.client("").await);
-    let guard = stalled.lock(kit, SHORT);
+    let guard = stalled.lock(kit, &format!("{SHORT}&thread=runtime"));
     let (lost, late_look) = (tokio::spawn(guard.lost()), guard.lost());
     let work = tokio::spawn(async move { guard.while_held(pending::<()>()).await });
     let _next = soon(other.lock("a")).await.unwrap();
@@ -75,7 +75,7 @@ pub async fn loss_is_told_on_another_runtime_while_the_clients_stands_still(kit:
 
 pub async fn loss_is_told_without_a_runtime_while_the_clients_stands_still(kit: &Kit) {
     let stalled = Stalled::new();
-    let guard = stalled.lock(kit, SHORT);
+    let guard = stalled.lock(kit, &format!("{SHORT}&thread=runtime"));
     let lost = guard.lost();
     let lost = thread::spawn(move || block_on(lost));
     let work = thread::spawn(move || block_on(guard.while_held(pending::<()>())));
@@ -86,7 +86,7 @@ pub async fn loss_is_told_without_a_runtime_while_the_clients_stands_still(kit: 
 
 pub async fn client_on_its_own_thread_keeps_its_lock_while_the_runtime_stands_still(kit: &Kit) {
     let (stalled, other) = (Stalled::new(), kit.client("").await);
-    let guard = stalled.lock(kit, "thread=own");
+    let guard = stalled.lock(kit, "");
     is_renewed(&guard).await;
     assert!(other.try_lock("a").await.unwrap().is_none());
     stalled.drive(guard.release()).unwrap();

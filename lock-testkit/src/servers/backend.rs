@@ -88,6 +88,9 @@ pub(super) trait Recipe {
     fn kill_signal(&self, _servers: &Servers, _member: usize) -> Signal {
         Signal::SIGKILL
     }
+    fn after_kill(&self, _servers: &Servers, _member: usize) {}
+    /// Has a member that is down come back as another server with the same data.
+    fn make_another(&self, _member: &Member) {}
     /// Joins the members up, once all have started.
     fn form(&self, _servers: &Servers) {}
     /// `None` while it does not serve.

@@ -1,6 +1,8 @@
 //! Throw-away servers: free ports on 127.0.0.1, temporary folders, and stopped by process id.
 
 mod backend;
+mod backup;
+mod clock;
 mod etcd;
 mod kubernetes;
 mod mysql;
@@ -25,9 +27,12 @@ use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-pub use self::backend::Backend;
 use self::backend::Recipe;
+pub use self::{backend::Backend, clock::Clock};
 use crate::{Certificates, Port, Process, Proxy, wait::DEFAULT_DEADLINE};
+
+/// How long a Redis seems to have been up. It is above every TTL, so that none has to be waited out.
+const REDIS_UPTIME: Duration = Duration::from_hours(48);
 
 /// What to start.
 #[derive(Clone, Debug)]
@@ -40,6 +45,8 @@ pub struct Setup {
     tls: Option<(Arc<Certificates>, bool)>,
     stock: bool,
     proxied_follower: bool,
+    /// With a clock of their own, how long the servers seem to have been up once they serve.
+    uptime: Option<Duration>,
 }
 
 impl Setup {
@@ -60,6 +67,7 @@ impl Setup {
             tls: None,
             stock: false,
             proxied_follower: false,
+            uptime: backend.scheme().starts_with("redis").then_some(REDIS_UPTIME),
         }
     }
 
@@ -94,7 +102,15 @@ impl Setup {
     /// Leaves the server's timers and its JVM as they are shipped, for benchmarks.
     #[doc(hidden)]
     pub fn stock(mut self) -> Self {
-        self.stock = true;
+        (self.stock, self.uptime) = (true, None);
+        self
+    }
+
+    /// Gives the servers a [clock](Servers::clock) of their own, and has them seem to have been up for
+    /// this long. Without it, Redis has one, and has been up for two days.
+    #[doc(hidden)]
+    pub fn uptime(mut self, uptime: Duration) -> Self {
+        self.uptime = Some(uptime);
         self
     }
 
@@ -118,10 +134,14 @@ impl Setup {
         let members: Vec<Member> = (0..self.processes()).map(member).collect();
         let proxied = members.iter().filter(|_| self.proxied_follower);
         let peer_proxies = proxied.map(|member| Proxy::to(&member.peer.address())).collect();
-        let servers = Servers { setup: self, members, peer_proxies, folder };
+        let clock = self.uptime.map(|uptime| Clock::behind_by(uptime, folder.path()));
+        let servers = Servers { setup: self, members, peer_proxies, folder, clock };
         servers.recipe().prepare(&servers);
         (0..servers.members.len()).for_each(|member| servers.launch(member));
         servers.wait_until_serving();
+        if let Some(uptime) = servers.setup.uptime {
+            servers.clock().step(uptime);
+        }
         servers.recipe().form(&servers);
         servers
     }
@@ -185,6 +205,7 @@ pub struct Servers {
     members: Vec<Member>,
     peer_proxies: Vec<Proxy>,
     folder: TempDir,
+    clock: Option<Clock>,
 }
 
 impl Drop for Servers {
@@ -258,10 +279,17 @@ impl Servers {
         &self.peer_proxies
     }
 
+    /// See [`Setup::uptime`]. Sentinels keep the true time.
+    #[doc(hidden)]
+    pub fn clock(&self) -> &Clock {
+        self.clock.as_ref().expect("these servers have no clock of their own")
+    }
+
     /// Kills a member. Redis keeps its role and no data; the others keep their data.
     pub fn kill(&self, member: usize) {
         if let Some(process) = self.members[member].process.lock().take() {
             process.end_with(self.recipe().kill_signal(self, member));
+            self.recipe().after_kill(self, member);
         }
     }
 
@@ -270,6 +298,11 @@ impl Servers {
         let log =
             File::options().append(true).create(true).open(self.home(member).join("log")).unwrap();
         let mut command = self.recipe().command(self, member);
+        let is_sentinel =
+            self.backend() == Backend::RedisSentinel && member >= self.setup.first_sentinel();
+        if let Some(clock) = self.clock.as_ref().filter(|_| !is_sentinel) {
+            clock.give_to(&mut command);
+        }
         command
             .current_dir(self.home(member))
             .stdin(Stdio::null())

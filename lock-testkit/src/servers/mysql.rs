@@ -50,6 +50,9 @@ impl Recipe for MySql {
                 command.arg(format!("--ssl-{option}={}", certificates.path(file)));
             }
         }
+        if let Ok(id) = fs::read_to_string(member.home.join("server-id")) {
+            command.arg(format!("--server-id={id}"));
+        }
         command.args(&servers.setup.config);
         command
     }
@@ -63,6 +66,10 @@ impl Recipe for MySql {
         client.args(["--no-defaults", "-NB", "-uadmin", "-h127.0.0.1", "-Dshop", "-P"]);
         client.arg(member.client.to_string()).arg("-e");
         client
+    }
+
+    fn make_another(&self, member: &Member) {
+        fs::write(member.home.join("server-id"), fastrand::u32(2..).to_string()).unwrap();
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {

@@ -87,8 +87,9 @@ impl Recipe for Postgres {
         }
         config.extend(servers.setup.config.iter().cloned());
         fs::write(home.join("data/postgresql.conf"), config.join("\n")).unwrap();
-        let rules =
-            format!("local all all trust\n{from_tcp}\nhost all all 127.0.0.1/32 scram-sha-256\n");
+        let rules = format!(
+            "local all all trust\nhost replication admin 127.0.0.1/32 trust\n{from_tcp}\nhost all all 127.0.0.1/32 scram-sha-256\n"
+        );
         fs::write(home.join("data/pg_hba.conf"), rules).unwrap();
 
         if let [pooler, _] = &servers.members[..] {
@@ -139,6 +140,16 @@ impl Recipe for Postgres {
     /// SIGQUIT, so it ignores that if the tests run in a shell's background.
     fn kill_signal(&self, servers: &Servers, member: usize) -> Signal {
         if is_pooler(servers, member) { Signal::SIGKILL } else { Signal::SIGQUIT }
+    }
+
+    /// The end of a recovery from the archive starts a new timeline, as a promotion does.
+    fn make_another(&self, member: &Member) {
+        fs::write(
+            member.home.join("data/postgresql.auto.conf"),
+            "restore_command = 'false'\nhot_standby = off",
+        )
+        .unwrap();
+        fs::write(member.home.join("data/recovery.signal"), "").unwrap();
     }
 
     fn is_leader(&self, member: &Member) -> Option<bool> {

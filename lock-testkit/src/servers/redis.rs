@@ -59,6 +59,10 @@ impl Recipe for Redis {
         } else {
             config.push("save \"\"\nrepl-diskless-sync-delay 0\nrdb-del-sync-files yes".to_owned());
         }
+        // Without a replica, a long keep needs it.
+        if setup.replicas == 0 && !setup.stock {
+            config.push("appendonly yes\nappendfsync no".to_owned());
+        }
         match setup.backend {
             Backend::RedisSentinel if index > 0 && !sentinel => {
                 config.push(format!("replicaof 127.0.0.1 {master}"));
@@ -109,6 +113,11 @@ impl Recipe for Redis {
         let mut cli = Command::new("redis-cli");
         cli.args(["-h", "127.0.0.1", "-p", &member.client.to_string()]);
         cli
+    }
+
+    fn after_kill(&self, servers: &Servers, member: usize) {
+        let _ = fs::remove_dir_all(servers.home(member).join("appendonlydir"));
+        let _ = fs::remove_file(servers.home(member).join("appendonly.aof"));
     }
 
     fn form(&self, servers: &Servers) {
@@ -201,8 +210,8 @@ fn wait_for_replicas(servers: &Servers, index: usize) {
     let (master, replicas) = (&servers.members[index], servers.setup.replicas);
     let info = || ask(master, "INFO replication").unwrap_or_default();
     servers.wait_for(master, "replicate", || info().matches("state=online").count() == replicas);
-    // A write that needs no slot, and that is replicated although there is nothing to remove.
-    ask(master, "FLUSHALL");
+    // These need no slot, and one of them is replicated on every version.
+    ask(master, "SCRIPT FLUSH\r\nFUNCTION FLUSH");
     let written = figure(&info(), "master_repl_offset:");
     servers.wait_for(master, "hear from its replicas", || {
         let info = info();

@@ -164,12 +164,16 @@ pub async fn force_release_ends_a_kept_hold_with_or_without_its_holder(kit: &Kit
     for is_released in [true, false] {
         let guard = client.acquire(kept("a", LONG)).await.unwrap();
         let (token, lost) = (guard.token(), guard.lost());
-        let _guard =
+        let guard =
             if is_released { guard.release().await.map(|()| None).unwrap() } else { Some(guard) };
         let waiter = queued(&operator, Request::new("a")).await;
         assert!(operator.force_release("a", token).await.unwrap());
-        granted(waiter).await.release().await.unwrap();
         assert_eq!(soon(lost).await, if is_released { Loss::Released } else { Loss::Revoked });
+        // Only a holder that is still there is waited for.
+        let holders = operator.inspect("a").await.unwrap().holders().to_vec();
+        assert_eq!(holders.iter().any(|holder| holder.token() == Some(token)), !is_released);
+        drop(guard);
+        granted(waiter).await.release().await.unwrap();
         assert!(!operator.extend("a", token, LONG).await.unwrap());
     }
     empties(&operator).await;

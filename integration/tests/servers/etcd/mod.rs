@@ -1,6 +1,7 @@
 //! What is particular to etcd.
 
 mod deployments;
+mod history;
 mod hosted;
 
 /// A value in what `etcdctl --write-out=fields` printed.

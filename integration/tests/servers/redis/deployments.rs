@@ -30,7 +30,7 @@ async fn warnings(url: &str) -> String {
 #[test]
 fn holder_is_told_of_lost_data_and_tokens_still_rise() {
     plain().run(async |kit| {
-        let client = kit.client("").await;
+        let client = kit.client("allow_data_loss=true").await;
         for mode in [Mode::Exclusive, Mode::Shared] {
             for loss in ["DEL NS:a", "FLUSHALL", "SCRIPT FLUSH"] {
                 let holder = client.acquire(Request::new("a").with_mode(mode)).await.unwrap();
@@ -117,7 +117,8 @@ fn evicting_server_is_warned_of() {
     plain().run(async |kit| {
         assert_eq!(warnings(&kit.url("")).await, "");
         cli(kit, "CONFIG SET maxmemory-policy volatile-lru");
-        assert!(warnings(&kit.url("")).await.contains("volatile-lru"));
+        cli(kit, "CONFIG SET maxmemory 1gb");
+        assert!(warnings(&kit.url("")).await.contains("noeviction"));
     });
 }
 

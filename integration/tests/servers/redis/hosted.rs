@@ -131,7 +131,7 @@ fn lock_outlives_a_new_password_from_a_file_or_a_callback() {
 
 #[test]
 fn server_that_cannot_save_is_named_in_the_loss_and_the_timeout() {
-    kit("save 3600 1").run(async |kit| {
+    kit("save 1000000 1").run(async |kit| {
         let (client, other) = (kit.client("").await, connect(&kit.url("")).await.unwrap());
         let holder = client.lock("a").await.unwrap();
         fs::create_dir(kit.servers().home(0).join("dump.rdb")).unwrap();

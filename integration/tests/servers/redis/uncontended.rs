@@ -26,7 +26,7 @@ async fn start_streak(client: &Client) {
 async fn on_a_streak(kit: &Kit) -> Client {
     let client = kit.client("ttl=600s").await;
     start_streak(&client).await;
-    assert!(cli(kit, "INFO memory").contains("number_of_cached_scripts:3"));
+    assert!(cli(kit, "INFO memory").contains("number_of_cached_scripts:4"));
     client
 }
 
@@ -97,7 +97,7 @@ fn release_leaves_the_next_holder_alone() {
     run(async |kit| {
         let (client, other) = (on_a_streak(kit).await, kit.client("").await);
         let revoked = client.lock("a").await.unwrap();
-        assert!(other.force_release("a", revoked.token()).await.unwrap());
+        cli(kit, "DEL NS:a");
         let _next = other.lock("a").await.unwrap();
         assert_eq!(revoked.release().await.unwrap_err().kind(), ErrorKind::Lost);
         shows(&other, "a", Some(1), 0).await;

@@ -40,7 +40,7 @@ async fn names_used_once_and_dead_clients_leave_nothing(
     assert_eq!(rows(), "0");
 
     let hold = async {
-        let client = connect(&kit.url("")).await.unwrap();
+        let client = connect(&kit.url("thread=runtime&ttl=20s")).await.unwrap();
         let names: Vec<String> = (0..50).map(|number| format!("dead-{number}")).collect();
         let kept = Request::new("kept").with_keep_for(Duration::from_secs(1));
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
@@ -53,8 +53,6 @@ async fn names_used_once_and_dead_clients_leave_nothing(
     };
     thread::scope(|scope| scope.spawn(die).join().unwrap());
     assert_eq!(rows(), "52");
-    sql("UPDATE lock_any SET written = written - 3600000000 WHERE name > '%'");
-
     // It asks for nothing, and sweeps every two TTLs.
     let _sweeper = kit.client("ttl=2s").await;
     eventually("only the sweeper's session is left", async || rows() == "1").await;

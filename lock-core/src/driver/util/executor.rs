@@ -27,7 +27,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::task::{AbortHandle, JoinHandle, coop::consume_budget};
 
 use super::{runtime::ClientRuntime, shrink::shrink};
-use crate::system::HashMap;
+use crate::{host::Process, system::HashMap};
 
 const BACKLOG_PER_ROUND: usize = 64;
 
@@ -77,7 +77,7 @@ impl Executor {
         Self(Arc::new_cyclic(|this| {
             let jobs = Arc::<Mutex<Jobs>>::default();
             let work = CURRENT.scope(this.clone(), Worker(jobs.clone()).work(on_panic));
-            let task = AbortOnDrop(runtime.handle().spawn(work).abort_handle());
+            let task = AbortOnDrop(runtime.handle().spawn(until_forked(work)).abort_handle());
             Inner { runtime, jobs, _task: task }
         }))
     }
@@ -100,7 +100,7 @@ impl Executor {
     ) -> JoinHandle<T> {
         let executor = self.clone();
         let future = future.inspect(|_| drop(executor));
-        self.0.runtime.handle().spawn(CURRENT.scope(Arc::downgrade(&self.0), future))
+        self.0.runtime.handle().spawn(until_forked(CURRENT.scope(Arc::downgrade(&self.0), future)))
     }
 
     fn push(&self, future: impl Future + Send + 'static, queue: fn(&mut Jobs) -> &mut Queue) {
@@ -114,6 +114,12 @@ impl Executor {
             wake_worker(jobs);
         }
     }
+}
+
+/// A forked child that goes on running the parent's runtime must not use the parent's connections.
+fn until_forked<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    let (process, mut future) = (Process::default(), Box::pin(future));
+    poll_fn(move |cx| if process.is_forked() { Poll::Pending } else { future.as_mut().poll(cx) })
 }
 
 type Panic = dyn Any + Send;

@@ -5,7 +5,10 @@ use std::{net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::{sync::SetOnce, time::timeout};
 
-use super::executor::spawn;
+use super::{
+    executor::spawn,
+    reconnect::{addresses_of, resolve},
+};
 use crate::{Error, ErrorKind, Result, url::Host};
 
 /// Where a connection goes, and whether it is still open. Clones stand for the same connection.
@@ -29,6 +32,11 @@ impl Endpoint {
     /// The one of the host's addresses to connect to. It means nothing for a [socket](Host::socket).
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Whether the host's name still has this address, and no other.
+    pub async fn is_only_address(&self) -> bool {
+        addresses_of(self.host.clone(), resolve).await.is_ok_and(|found| found == [self.address])
     }
 
     /// Runs a job of the connection as [`spawn`] does, and stops it when the connection is closed.

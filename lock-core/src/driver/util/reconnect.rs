@@ -84,7 +84,6 @@ impl<T> Reconnector<T> {
         let mut hosts: Vec<_> = hosts.iter().map(|host| (host.clone(), 0)).collect();
         let first = fastrand::usize(..hosts.len().max(1));
         hosts.rotate_left(first);
-        let resolve = |host: &Host| Ok((&*host.name, host.port).to_socket_addrs()?.collect());
         Self {
             timeouts: Mutex::new(timeouts),
             current: Mutex::new(None),
@@ -213,7 +212,11 @@ impl Connector {
     }
 }
 
-async fn addresses_of(
+pub(super) fn resolve(host: &Host) -> io::Result<Vec<SocketAddr>> {
+    Ok((&*host.name, host.port).to_socket_addrs()?.collect())
+}
+
+pub(super) async fn addresses_of(
     host: Host,
     resolve: fn(&Host) -> io::Result<Vec<SocketAddr>>,
 ) -> Result<Vec<SocketAddr>> {

@@ -1,18 +1,35 @@
 //! The Tokio runtime on which a client's tasks run.
 
-use std::{io, sync::mpsc, thread};
+use std::{
+    io,
+    sync::{Arc, Weak, mpsc},
+    thread,
+};
 
+use parking_lot::Mutex;
 use tokio::{
     runtime::{Builder, Handle},
     sync::oneshot,
 };
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, host::Process};
+
+/// Further clients share these threads, since each costs several file descriptors.
+const MAX_THREADS: usize = 8;
+
+static THREADS: Mutex<Vec<Weak<OwnThread>>> = Mutex::new(Vec::new());
 
 pub(crate) struct ClientRuntime {
     handle: Handle,
-    /// Dropping it ends the client's own thread.
-    _stop: Option<oneshot::Sender<()>>,
+    _thread: Option<Arc<OwnThread>>,
+}
+
+/// A thread with a runtime, on which the application has no tasks.
+struct OwnThread {
+    handle: Handle,
+    process: Process,
+    /// Dropping it ends the thread.
+    _stop: oneshot::Sender<()>,
 }
 
 impl ClientRuntime {
@@ -23,11 +40,35 @@ impl ClientRuntime {
                 "a lock client needs a Tokio runtime; without one, use lock_any::blocking";
             Error::new(ErrorKind::Other, message)
         })?;
-        Ok(Self { handle, _stop: None })
+        Ok(Self { handle, _thread: None })
     }
 
-    /// A new runtime, on a thread that lasts as long as this value.
+    /// A runtime on a thread that only clients use. It lasts as long as they do.
     pub(crate) fn on_own_thread() -> Result<Self> {
+        let mut threads = THREADS.lock();
+        threads.retain(|thread| thread.upgrade().is_some_and(|thread| !thread.process.is_forked()));
+        let least_used = threads.iter().min_by_key(|thread| thread.strong_count());
+        let thread = match least_used.and_then(Weak::upgrade) {
+            Some(thread) if threads.len() >= MAX_THREADS => thread,
+            _ => {
+                let thread = Arc::new(OwnThread::start().map_err(|error| {
+                    let message = format!("cannot start the lock client's thread: {error}");
+                    Error::new(ErrorKind::Other, message)
+                })?);
+                threads.push(Arc::downgrade(&thread));
+                thread
+            }
+        };
+        Ok(Self { handle: thread.handle.clone(), _thread: Some(thread) })
+    }
+
+    pub(crate) fn handle(&self) -> &Handle {
+        &self.handle
+    }
+}
+
+impl OwnThread {
+    fn start() -> io::Result<Self> {
         let (started, outcome) = mpsc::channel();
         let (stop, stopped) = oneshot::channel::<()>();
         let run = move || match Builder::new_current_thread().enable_all().build() {
@@ -37,17 +78,15 @@ impl ClientRuntime {
             }
             Err(error) => drop(started.send(Err(error))),
         };
-        let spawned = thread::Builder::new().name("lock-any".to_owned()).spawn(run);
-        match spawned.and_then(|_| outcome.recv().map_err(io::Error::other)?) {
-            Ok(handle) => Ok(Self { handle, _stop: Some(stop) }),
-            Err(error) => {
-                let message = format!("cannot start the lock client's thread: {error}");
-                Err(Error::new(ErrorKind::Other, message))
-            }
-        }
+        thread::Builder::new().name("lock-any".to_owned()).spawn(run)?;
+        let handle = outcome.recv().map_err(io::Error::other)??;
+        Ok(Self { handle, process: Process::default(), _stop: stop })
     }
+}
 
-    pub(crate) fn handle(&self) -> &Handle {
-        &self.handle
-    }
+/// Whether the caller's runtime has a clock of its own, as in a test on Tokio's paused time.
+pub(crate) fn is_time_simulated() -> bool {
+    let before = std::time::Instant::now();
+    let on_runtime = tokio::time::Instant::now().into_std();
+    !(before..=std::time::Instant::now()).contains(&on_runtime)
 }
