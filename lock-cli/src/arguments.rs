@@ -87,13 +87,16 @@ pub(crate) enum Action {
     Completions { shell: Shell },
     #[command(name = "__launch", hide = true)]
     Launch {
+        reports: i32,
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
     #[command(name = "__supervise", hide = true)]
     Supervise {
-        #[arg(value_parser = clap::value_parser!(i32).range(2..))]
-        group: i32,
+        deadlines: i32,
+        reports: i32,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
     },
 }
 
@@ -156,7 +159,7 @@ pub(crate) struct Job {
         allow_hyphen_values = true,
         conflicts_with = "command"
     )]
-    script: Option<OsString>,
+    pub(crate) script: Option<OsString>,
     /// The command, which gets LOCK_NAME and LOCK_TOKEN; no shell is involved
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,

@@ -15,6 +15,7 @@ use crate::{
 const ROUND_TRIPS_PER_TTL: u32 = 40;
 
 pub(crate) async fn doctor(client: &Client) -> Result<String, Failure> {
+    client.until_granting().await;
     let (mut missing, mut lacks) = (Vec::new(), Vec::new());
     for right in missing_rights(client).await? {
         match cost_of_lacking(&right) {
@@ -67,7 +68,7 @@ fn ttl_warning(ttl: Duration, cycle: Duration) -> Option<String> {
 fn cost_of_lacking(right: &str) -> Option<&'static str> {
     match right {
         "+scan" => Some("it cannot list locks"),
-        "+info" => Some("unsafe settings of the server go unnoticed"),
+        "+info" => Some("a failover or an eviction may go unnoticed"),
         _ if right == "+publish" || right.starts_with('&') => {
             Some("waiters are not told of its releases, and hand-overs are slower")
         }

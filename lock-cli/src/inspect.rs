@@ -1,11 +1,17 @@
 //! The commands that look at locks. Each returns what to print.
 
-use std::fmt::Write;
-use std::time::{Duration, SystemTime};
+use std::{
+    fmt::Write,
+    future::ready,
+    io::{self, IsTerminal},
+    mem,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lock_any::{
-    Client, DistributedLock, DistributedLockExt, Holder, LockAdmin, Mode, Status, Token,
+    Client, DistributedLock, DistributedLockExt, Error, ErrorKind, Health, Holder, LockAdmin, Mode,
+    Status, Token,
 };
 use serde_json::{Value, json};
 
@@ -24,13 +30,30 @@ pub(crate) async fn list(client: &Client, prefix: &str, json: bool) -> Result<St
     Ok(if json { text::json(&locks.iter().map(as_json).collect()) } else { as_table(&locks) })
 }
 
+/// Returns once the holder has let go, or its time is over.
 pub(crate) async fn release(client: &Client, name: &str, token: Token) -> Result<String, Failure> {
-    match client.force_release(name, token).await? {
-        true => Ok(String::new()),
-        false => Err(Failure::new(
-            1,
-            format!("no holder of {name:?} has token {token}; see `lockctl status`"),
-        )),
+    if !client.force_release(name, token).await? {
+        let message = format!("no holder of {name:?} has token {token}; see `lockctl status`");
+        return Err(Failure::new(1, message));
+    }
+    // The holder's client may have handed the lock on, which changes only the token's last byte.
+    let is_meant = |holder: &Holder| {
+        holder.token().is_some_and(|own| u64::from(own) >> 8 == u64::from(token) >> 8)
+    };
+    let mut has_told = !io::stderr().is_terminal();
+    let is_free = client.watch(name).try_any(|status| {
+        let is_held = status.holders().iter().any(is_meant);
+        if is_held && !mem::replace(&mut has_told, true) {
+            text::complain("waiting for the holder to let go, for at most its TTL");
+        }
+        ready(!is_held)
+    });
+    tokio::select! {
+        is_free = is_free => is_free.map(|_| String::new()).map_err(Failure::from),
+        _ = client.health_changes().any(|health| ready(health == Health::Disconnected)) => {
+            let message = format!("lock {name:?} will be free within its holder's TTL, but the server has stopped answering");
+            Err(Error::new(ErrorKind::Unavailable, message).into())
+        }
     }
 }
 

@@ -60,8 +60,10 @@ pub fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Arguments::command(), "lockctl", &mut script);
             text::print(&String::from_utf8_lossy(&script)).map(|_| 0).map_err(Failure::from)
         }
-        Action::Launch { command } => Err(run::launch(&command)),
-        Action::Supervise { group } => Ok(run::supervise(group)),
+        Action::Launch { reports, command } => run::launch(reports, &command),
+        Action::Supervise { deadlines, reports, command } => {
+            run::supervise(deadlines, reports, &command)
+        }
     };
     ExitCode::from(outcome.unwrap_or_else(Failure::report))
 }
@@ -85,7 +87,7 @@ fn query(
     ask: impl AsyncFnOnce(&Client) -> Result<String, Failure>,
 ) -> Result<u8, Failure> {
     block_on(async {
-        let client = config?.connect().await?;
+        let client = config?.connect_now().await?;
         let answer = ask(&client).await;
         let _ = client.close().await;
         text::print(&answer?)?;

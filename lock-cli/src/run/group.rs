@@ -1,46 +1,35 @@
 //! The command, in a process group of its own so that its children can be ended with it.
 
-use std::{ffi::OsString, io, os::unix::process::CommandExt, process::Command, time::Duration};
+use std::{ffi::OsString, time::Duration};
 
 use lock_any::Guard;
 use nix::{
     errno::Errno,
-    sys::{
-        signal::{SigSet, Signal, Signal::*, killpg, raise},
-        wait::{WaitPidFlag, WaitStatus, waitpid},
-    },
+    sys::signal::{Signal, Signal::*, killpg},
     unistd::{Pid, getpgrp},
 };
-use rustix::process::WaitOptions;
 use tokio::{
+    sync::mpsc::error::TryRecvError,
     task::spawn_blocking,
     time::{Instant, sleep},
 };
 
 use super::{
-    helper::helper, orphans, supervisor::Supervisor, survivors::Survivors, terminal::Terminal,
+    helper::Report, orphans, supervisor::Supervisor, terminal::Terminal, tree::Survivors,
     witness::Witness,
 };
 use crate::{failure::Failure, text};
 
-/// The process that becomes the command. It first stops, until it is supervised and has the terminal.
-pub(crate) fn launch(command: &[OsString]) -> Failure {
-    // In case `lockctl` and its supervisor are killed together.
-    #[cfg(target_os = "linux")]
-    let _ = nix::sys::prctl::set_pdeathsig(SIGKILL);
-    let _ = SigSet::empty().thread_set_mask().and(raise(SIGSTOP));
-    let error = Command::new(&command[0]).args(&command[1..]).exec();
-    let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-    Failure::new(code, format!("cannot run {:?}: {error}", command[0]))
-}
-
+#[derive(Clone, Copy)]
 pub(super) enum End {
+    /// Its program could not be run, and this is the exit status for that.
+    Unstarted(u8),
     Exited(u8),
     /// By the signal of this number.
     Killed(u8),
 }
 
-/// Unless it is dismissed, dropping it kills the group.
+/// Unless it is dismissed, dropping it kills the command and all that it has started.
 pub(super) struct Group {
     /// The command, which leads the group.
     leader: Pid,
@@ -51,32 +40,23 @@ pub(super) struct Group {
     parked: bool,
     /// The whole group has been sent TERM, by us or by whoever sent it to every process.
     has_had_term: bool,
+    is_unstarted: bool,
+    end: Option<End>,
 }
 
 impl Group {
     pub(super) fn start(command: &[OsString], guard: &Guard) -> Result<Self, Failure> {
-        let mut launcher = helper("__launch")?;
-        launcher
-            .arg("--")
-            .args(command)
-            .env("LOCK_NAME", guard.name())
-            .env("LOCK_TOKEN", guard.token().to_string());
-        let leader = Pid::from_raw(launcher.spawn()?.id().cast_signed());
-        let supervisor = Supervisor::start(leader).inspect_err(|_| _ = killpg(leader, SIGKILL))?;
-        let group = Self {
-            leader,
+        let supervisor = Supervisor::start(command, guard)?;
+        Ok(Self {
+            leader: supervisor.tree.group,
+            terminal: Terminal::open(supervisor.tree.group),
             supervisor,
             witness: Witness::start(),
-            terminal: Terminal::open(leader),
             parked: true,
             has_had_term: false,
-        };
-        match waitpid(leader, Some(WaitPidFlag::WUNTRACED))? {
-            WaitStatus::Stopped(..) => Ok(group),
-            status => {
-                Err(Failure::new(126, format!("the command could not be started: {status:?}")))
-            }
-        }
+            is_unstarted: false,
+            end: None,
+        })
     }
 
     pub(super) fn is_within_deadline(&self) -> bool {
@@ -101,7 +81,7 @@ impl Group {
     }
 
     fn reap_orphans(&self) {
-        orphans::reap(&[Some(self.leader), Some(self.supervisor.pid()), self.witness.pid()]);
+        orphans::reap(&[Some(self.supervisor.tree.supervisor), self.witness.pid()]);
     }
 
     /// It may take up to `limit` to find out whether the command has got the signal already.
@@ -109,6 +89,7 @@ impl Group {
         self.has_had_term |= signal == SIGTERM;
         match signal {
             SIGCHLD => self.reap_orphans(),
+            _ if self.supervisor.has_finished() => {}
             SIGTERM | SIGINT | SIGHUP | SIGQUIT
                 if self.witness.also_got(signal, received, limit).await => {}
             SIGCONT => self.parked = true,
@@ -124,26 +105,44 @@ impl Group {
         }
     }
 
-    /// How the command ended, if it has. If the terminal has stopped it, this does what a
-    /// shell expects of the whole job.
+    /// How the command ended, if it has.
     pub(super) fn poll(&mut self) -> Option<End> {
-        // Not with nix, which cannot report a real-time signal.
-        let leader = rustix::process::Pid::from_raw(self.leader.as_raw());
-        let status =
-            match rustix::process::waitpid(leader, WaitOptions::NOHANG | WaitOptions::UNTRACED) {
-                Ok(changed) => changed?.1,
-                // Our parent has us ignore our children, so the status is gone.
-                Err(_) => return Some(End::Exited(u8::MAX)),
-            };
-        let stop = status.stopping_signal().and_then(|signal| Signal::try_from(signal).ok());
-        if let (Some(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)), Some(terminal)) =
-            (stop, &mut self.terminal)
-        {
-            terminal.command_stopped(signal);
-            self.parked = true;
+        while self.end.is_none() {
+            match self.supervisor.reports.try_recv() {
+                Err(TryRecvError::Empty) => break,
+                report => self.note(report.ok()),
+            }
         }
-        let killed = status.terminating_signal().map(|signal| End::Killed(signal as u8));
-        killed.or(status.exit_status().map(|code| End::Exited(code as u8)))
+        self.end
+    }
+
+    /// Waits for news of the command.
+    pub(super) async fn next_report(&mut self) {
+        let report = self.supervisor.reports.recv().await;
+        self.note(report);
+    }
+
+    /// If the terminal has stopped the command, this does what a shell expects of the whole job.
+    fn note(&mut self, report: Option<Report>) {
+        match report {
+            Some(Report::Ready(_)) => {}
+            Some(Report::Unstarted) => self.is_unstarted = true,
+            Some(Report::Stopped(signal)) => {
+                if let (Ok(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)), Some(terminal)) =
+                    (Signal::try_from(signal), &mut self.terminal)
+                {
+                    terminal.command_stopped(signal);
+                    self.parked = true;
+                }
+            }
+            Some(Report::Exited(code)) if self.is_unstarted => {
+                self.end = Some(End::Unstarted(code as u8))
+            }
+            Some(Report::Exited(code)) => self.end = Some(End::Exited(code as u8)),
+            Some(Report::Killed(signal)) => self.end = Some(End::Killed(signal as u8)),
+            // The supervisor has been killed, and the command dies with it.
+            None => self.end = Some(End::Killed(SIGKILL as u8)),
+        }
     }
 
     /// If the command died of Ctrl-C or Ctrl-\ while it had the terminal, our own group missed
@@ -156,9 +155,9 @@ impl Group {
     }
 
     /// TERM now, and KILL after `grace`. Returns what is still running after that.
-    pub(super) async fn terminate(self, grace: Duration) -> Option<Survivors> {
-        if !grace.is_zero() {
-            self.signal(SIGTERM);
+    pub(super) async fn terminate(mut self, grace: Duration) -> Option<Survivors> {
+        if !grace.is_zero() && !self.supervisor.has_finished() {
+            self.supervisor.tree.signal(SIGTERM);
         }
         self.kill_after(grace).await
     }
@@ -174,20 +173,21 @@ impl Group {
         if has_had_term { self.kill_after(grace).await } else { self.terminate(grace).await }
     }
 
-    async fn kill_after(self, grace: Duration) -> Option<Survivors> {
-        let start = Instant::now();
+    async fn kill_after(mut self, grace: Duration) -> Option<Survivors> {
+        if self.supervisor.has_finished() {
+            return None;
+        }
+        let (start, supervisor) = (Instant::now(), self.supervisor);
         if !grace.is_zero() {
-            self.signal(SIGCONT);
+            supervisor.tree.signal(SIGCONT);
         }
-        while start.elapsed() < grace && killpg(self.leader, None).is_ok() {
+        while start.elapsed() < grace
+            && (!supervisor.reports.is_closed() || killpg(self.leader, None).is_ok())
+        {
             sleep(Duration::from_millis(5).min(grace)).await;
-            let _ = waitpid(self.leader, Some(WaitPidFlag::WNOHANG));
-            self.reap_orphans();
         }
-        let leader = self.leader;
-        drop(self);
         // On another thread, as the lock may still be held and need renewing.
-        spawn_blocking(move || Survivors::after_kill(leader)).await.expect("it does not panic")
+        spawn_blocking(|| supervisor.kill()).await.expect("it does not panic")
     }
 
     /// The command has ended under the lock. What it left running in the background may stay.

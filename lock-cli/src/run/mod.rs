@@ -7,10 +7,12 @@ mod obtain;
 mod orphans;
 mod outcome;
 mod progress;
+mod setuid;
 mod signals;
+mod supervise;
 mod supervisor;
-mod survivors;
 mod terminal;
+mod tree;
 mod witness;
 
 use std::{
@@ -23,7 +25,7 @@ use futures_util::FutureExt;
 use lock_any::{Client, Config, Guard, LockAdmin, Loss};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
-pub(crate) use self::{group::launch, supervisor::supervise};
+pub(crate) use self::supervise::{launch, supervise};
 use self::{
     group::{End, Group},
     outcome::Outcome,
@@ -41,6 +43,7 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 pub(crate) fn run(config: &Config, job: &Job) -> Result<u8, Failure> {
     let command = job.command().map_err(Failure::usage)?;
+    setuid::check(&command, job.script.as_deref())?;
     let (mut signals, request) = (Signals::catch()?, job.claim.request(job.keep_for));
     let hold = async |client: &Client, guard, signals: &mut Signals| {
         hold(client, guard, job, &command, signals).await
@@ -75,7 +78,10 @@ async fn hold(
 ) -> Result<Outcome, Failure> {
     let (granted, ttl) = (Instant::now(), client.ttl());
     let grace = (ttl / 10).min(Duration::from_secs(5));
-    let mut group = Group::start(command, &guard)?;
+    let mut group = match Group::start(command, &guard) {
+        Ok(group) => group,
+        Err(failure) => return give_back(client, guard, job).await.and(Err(failure)),
+    };
     let max_hold = job.max_hold.unwrap_or(CENTURY).min(CENTURY);
     let watched = timeout(max_hold, watch(&mut group, &guard, grace, signals)).await;
     let Ok(watched) = watched else { return Err(end_on_max_hold(group, guard, grace).await) };
@@ -86,6 +92,10 @@ async fn hold(
         }
     };
     let outcome = match end {
+        End::Unstarted(code) => {
+            group.dismiss();
+            return give_back(client, guard, job).await.map(|()| Outcome::Exit(code));
+        }
         End::Exited(code) => {
             group.dismiss();
             Outcome::Exit(code)
@@ -133,6 +143,14 @@ async fn hold(
     Ok(outcome)
 }
 
+/// Gives up the lock for a command that has not run, so that another host may try.
+async fn give_back(client: &Client, guard: Guard, job: &Job) -> Result<(), Failure> {
+    if job.keep_for.is_some() {
+        client.force_release(guard.name(), guard.token()).await?;
+    }
+    Ok(())
+}
+
 /// Ends the group, and says what became of the lock and of the command.
 async fn end_on_loss(
     client: &Client,
@@ -144,7 +162,7 @@ async fn end_on_loss(
     let loss = guard.lost().now_or_never();
     let failure = client.last_failure().filter(|_| loss != Some(Loss::Revoked));
     let failure = failure.map_or(String::new(), |failure| format!(" (last failure: {failure})"));
-    // After a forced release the lock has gone already, and the command gets the whole grace.
+    // A lock that has vanished goes to nobody before the deadline, so the command gets the whole grace.
     let grace = if loss == Some(Loss::Revoked) { grace } else { grace.min(guard.valid_for()) };
     let fate = match group.terminate(grace).await {
         Some(survivors) => format!("and the command could not be ended: {survivors}"),
@@ -206,6 +224,7 @@ async fn watch(
         tokio::select! {
             () = sleep((left - grace).min(grace / 2)) => {}
             _ = ticks.tick() => group.tidy(),
+            () = group.next_report() => {}
             _ = guard.lost() => {}
             (signal, received) = signals.next() => group.forward(signal, received, grace / 2).await,
         }

@@ -19,12 +19,12 @@ pub(super) async fn with_lock(
     hold: impl AsyncFnOnce(&Client, Guard, &mut Signals) -> Result<Outcome, Failure>,
 ) -> Result<Outcome, Failure> {
     let started = Instant::now();
-    let (client, request) = tokio::select! {
-        connected = connect(config, request) => connected?,
+    let client = tokio::select! {
+        connected = connect(config, &request) => connected?,
         signal = signals.interruption() => return Ok(Outcome::Interrupted(signal)),
     };
     let granted = tokio::select! {
-        granted = client.acquire(request) => Ok(granted),
+        granted = acquire(&client, request, started) => Ok(granted),
         signal = signals.interruption() => Err(signal),
         never = progress::show(&client, &claim.name) => match never {},
     };
@@ -58,9 +58,8 @@ pub(super) async fn with_lock(
     outcome
 }
 
-/// A server that is still starting gets the request's timeout, or else the client's. Returns the
-/// request with the time that it has left.
-async fn connect(config: &Config, request: Request) -> Result<(Client, Request)> {
+/// A server that is still starting gets the request's timeout, or else the client's.
+async fn connect(config: &Config, request: &Request) -> Result<Client> {
     let Some(timeout) = request.timeout() else {
         let client = config.connect_lazy()?;
         tokio::select! {
@@ -69,16 +68,24 @@ async fn connect(config: &Config, request: Request) -> Result<(Client, Request)>
             // This ends with the request timeout, or at once if waiting is futile.
             status = client.inspect(request.name()) => drop(status?),
         }
-        return Ok((client, request));
+        return Ok(client);
     };
     // However short the timeout, a server that is up has the time to answer.
     let start = Instant::now();
-    match (config.connect().await, timeout.saturating_sub(start.elapsed())) {
-        (Err(error), left) if error.kind() == ErrorKind::Unavailable && !left.is_zero() => {
-            Ok((config.connect_lazy()?, request.with_timeout(left)))
+    match config.connect_now().await {
+        Err(error) if error.kind() == ErrorKind::Unavailable && start.elapsed() < timeout => {
+            config.connect_lazy()
         }
-        (connected, _) => Ok((connected?, request)),
+        connected => connected,
     }
+}
+
+/// The timeout counts from `started`. If a server that grants nothing yet has used it up, there is still
+/// one attempt.
+async fn acquire(client: &Client, request: Request, started: Instant) -> Result<Guard> {
+    let Some(timeout) = request.timeout() else { return client.acquire(request).await };
+    client.until_granting().await;
+    client.acquire(request.with_timeout(timeout.saturating_sub(started.elapsed()))).await
 }
 
 async fn is_connected(client: &Client) {

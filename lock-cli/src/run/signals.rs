@@ -54,11 +54,11 @@ impl Signals {
 
 /// Whether our parent has us ignore `signal`, as `nohup` does. Only Linux tells.
 fn is_ignored(signal: Signal) -> bool {
-    signal_set("self", "SigIgn:") & bit(signal) != 0
+    status_mask("self", "SigIgn:") & bit(signal) != 0
 }
 
-/// One of the sets of signals that Linux shows for a process. It is empty elsewhere.
-pub(super) fn signal_set(process: impl Display, label: &str) -> u64 {
+/// One of the sets of signals or capabilities that Linux shows for a process. It is empty elsewhere.
+pub(super) fn status_mask(process: impl Display, label: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
     let set = |line: &str| u64::from_str_radix(line.strip_prefix(label)?.trim(), 16).ok();
     status.lines().find_map(set).unwrap_or(0)

@@ -1,89 +1,98 @@
-//! A small process that kills the command's group if `lockctl` dies, or is stopped for so long that
-//! the lock runs out. It reads deadlines, on the monotonic clock, from a pipe.
+//! `lockctl`'s side of the [supervisor](super::supervise).
 
 use std::{
-    io::{self, Write},
-    process::{Child, Stdio},
-    sync::mpsc,
+    ffi::OsString,
+    io::{self, BufRead, BufReader, PipeWriter, Write},
+    process::Child,
     thread,
     time::Duration,
 };
 
 use lock_any::Guard;
 use nix::{
-    sys::signal::{SigSet, Signal, killpg},
-    time::{ClockId, clock_gettime},
+    sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use tokio::sync::mpsc;
 
-use super::survivors::Survivors;
-use crate::text;
+use super::{
+    helper::{self, Report, helper, now},
+    tree::{Survivors, Tree},
+};
+use crate::failure::Failure;
 
-fn now() -> Duration {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::MAX, Duration::from)
-}
-
-/// The supervisor's side.
-pub(crate) fn supervise(group: i32) -> u8 {
-    let _ = SigSet::all().thread_block();
-    let (sender, deadlines) = mpsc::channel();
-    thread::spawn(move || {
-        let mut lines = io::stdin().lines().map_while(|line| line.ok()?.parse().ok());
-        lines.try_for_each(|nanos| sender.send(Duration::from_nanos(nanos)))
-    });
-    let mut next = deadlines.recv().ok();
-    while let Some(deadline) = next {
-        next = deadlines.recv_timeout(deadline.saturating_sub(now())).ok();
-    }
-    let group = Pid::from_raw(group);
-    let _ = killpg(group, Signal::SIGKILL);
-    let Some(survivors) = Survivors::after_kill(group) else { return 0 };
-    text::complain(&format!(
-        "the lock is no longer renewed, and the command could not be ended: {survivors}"
-    ));
-    1
-}
-
-/// `lockctl`'s side. Dropping it kills the group, unless it has been dismissed.
+/// Unless it is dismissed, dropping it has the supervisor kill the command.
 pub(super) struct Supervisor {
     process: Child,
-    group: Option<Pid>,
+    pub(super) tree: Tree,
+    deadlines: PipeWriter,
     deadline: Duration,
+    /// It closes when the supervisor exits, which that does once it has no child left.
+    pub(super) reports: mpsc::UnboundedReceiver<Report>,
 }
 
 impl Supervisor {
-    pub(super) fn start(group: Pid) -> io::Result<Self> {
-        let mut command = super::helper::helper("__supervise")?;
-        command.arg(group.to_string()).stdin(Stdio::piped()).stdout(Stdio::null());
-        Ok(Self { process: command.spawn()?, group: Some(group), deadline: Duration::MAX })
-    }
+    /// Returns once the command is ready to be continued.
+    pub(super) fn start(command: &[OsString], guard: &Guard) -> Result<Self, Failure> {
+        let ((their_deadlines, deadlines), (reports, their_reports)) = (io::pipe()?, io::pipe()?);
+        let mut supervisor = helper("__supervise")?;
+        let passed = [
+            helper::pass(&mut supervisor, their_deadlines)?,
+            helper::pass(&mut supervisor, their_reports)?,
+        ];
+        supervisor.env("LOCK_NAME", guard.name()).env("LOCK_TOKEN", guard.token().to_string());
+        let process = supervisor.arg("--").args(command).spawn()?;
+        drop(passed);
 
-    pub(super) fn pid(&self) -> Pid {
-        Pid::from_raw(self.process.id().cast_signed())
+        let mut lines =
+            BufReader::new(reports).lines().map_while(|line| Report::parse(&line.ok()?));
+        let Some(Report::Ready(group)) = lines.next() else {
+            return Err(Failure::new(126, "the command could not be started"));
+        };
+        let (sender, reports) = mpsc::unbounded_channel();
+        thread::spawn(move || lines.try_for_each(|report| sender.send(report)));
+        let tree = Tree {
+            supervisor: Pid::from_raw(process.id().cast_signed()),
+            group: Pid::from_raw(group),
+        };
+        Ok(Self { process, tree, deadlines, deadline: Duration::MAX, reports })
     }
 
     pub(super) fn is_within_deadline(&self) -> bool {
         now() < self.deadline
     }
 
+    /// Whether it has exited because no process is left. Their ids may be others' by now.
+    pub(super) fn has_finished(&mut self) -> bool {
+        self.reports.is_closed()
+            && self
+                .process
+                .try_wait()
+                .is_ok_and(|status| status.is_some_and(|status| status.success()))
+    }
+
+    /// Lets the command run for as long as `guard` is valid now.
     pub(super) fn allow(&mut self, guard: &Guard) {
         // The clock is read first, so that a pause in between can only shorten the time.
         self.deadline = now().saturating_add(guard.valid_for());
-        if let Some(pipe) = &mut self.process.stdin {
-            let _ = pipe.write_all(format!("{}\n", self.deadline.as_nanos()).as_bytes());
-        }
+        self.send(self.deadline);
     }
 
-    pub(super) fn dismiss(&mut self) {
-        self.group = None;
+    /// Kills the command and all that it has started. It blocks for up to a second.
+    pub(super) fn kill(mut self) -> Option<Survivors> {
+        self.send(Duration::from_nanos(u64::MAX));
+        let _ = kill(self.tree.supervisor, Signal::SIGCONT);
+        let survivors = self.tree.kill(|| self.reports.is_closed());
+        self.dismiss();
+        survivors
     }
-}
 
-impl Drop for Supervisor {
-    fn drop(&mut self) {
-        if let Some(group) = self.group {
-            let _ = killpg(group, Signal::SIGKILL);
-        }
+    /// Leaves whatever still runs alone.
+    pub(super) fn dismiss(mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+
+    fn send(&mut self, deadline: Duration) {
+        let _ = self.deadlines.write_all(format!("{}\n", deadline.as_nanos()).as_bytes());
     }
 }

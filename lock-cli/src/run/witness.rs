@@ -14,7 +14,7 @@ use std::{
 use nix::{sys::signal::Signal, unistd::Pid};
 use tokio::time::{Instant, sleep};
 
-use super::signals::{bit, signal_set};
+use super::signals::{bit, status_mask};
 
 /// How long a sender may take from one process to the next.
 const SPREAD: Duration = Duration::from_millis(100);
@@ -97,7 +97,7 @@ fn spawn() -> Option<Child> {
 }
 
 fn pending(process: &Child) -> u64 {
-    signal_set(process.id(), "ShdPnd:")
+    status_mask(process.id(), "ShdPnd:")
 }
 
 fn stop(process: &mut Child) {

@@ -8,12 +8,15 @@ fn own_kit(setup: Setup) -> Kit {
     Kit::new(setup.start().into(), |url| async move { lock_any::connect(&url).await })
 }
 
-/// The processes that `pid` has started, or inherited.
-fn children(pid: &str) -> Vec<String> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+/// The processes that `pid` has started or inherited, and theirs.
+fn descendants(pid: &str) -> Vec<String> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: String =
         tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-    lists.split_whitespace().map(str::to_owned).collect()
+    lists
+        .split_whitespace()
+        .flat_map(|child| [vec![child.to_owned()], descendants(child)].concat())
+        .collect()
 }
 
 fn is_cat(pid: &str) -> bool {
@@ -54,7 +57,7 @@ fn orphans_are_reaped() {
     kit(Backend::Sqlite).run(async |kit| {
         // The first orphan dies of a real-time signal.
         let script =
-            "(sh -c 'sleep 0.1; kill -40 $$' &); for n in $(seq 50); do (sleep 0.1 &); done; echo parent $PPID; read line; exit 7";
+            "(sh -c 'sleep 0.1; kill -40 $$' &); for n in $(seq 50); do (sleep 0.1 &); done; echo ready; read line; exit 7";
         let mut command = Command::new("/usr/bin/python3");
         command.args([
             "-c",
@@ -69,9 +72,10 @@ fn orphans_are_reaped() {
             script,
         ]);
         let mut job = Process::converse(&mut command);
-        let pid = job.expect("parent");
+        job.expect("ready");
+        let pid = job.id().to_string();
         eventually("only the command and the two helpers are left", async || {
-            children(&pid).len() == 3
+            descendants(&pid).len() == 3
         })
         .await;
         job.say("");
@@ -84,7 +88,7 @@ fn term_reaches_the_command_once_whether_one_process_or_all_are_sent_it() {
     kit(Backend::Sqlite).run(async |kit| {
         let (mut job, pid) = count_terms(kit);
         for to_all in [true, false, true] {
-            let others = if to_all { children(&pid) } else { Vec::new() };
+            let others = if to_all { descendants(&pid) } else { Vec::new() };
             stop(&pid).await;
             for process in [&pid].into_iter().chain(&others) {
                 send(process, Signal::SIGTERM);
@@ -93,7 +97,7 @@ fn term_reaches_the_command_once_whether_one_process_or_all_are_sent_it() {
             job.expect("got TERM");
             // `lockctl` replaces a witness that has had a signal, once it runs.
             eventually("it has the command and two live helpers", async || {
-                let children = children(&pid);
+                let children = descendants(&pid);
                 let is_old_witness = |child: &String| others.contains(child) && is_cat(child);
                 children.len() == 3
                     && !children.iter().any(|child| are_dead(child) || is_old_witness(child))
@@ -115,14 +119,15 @@ def count():
         os.write(1, b'got TERM\\n')
 threading.Thread(target=count, daemon=True).start()
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
-print('pids', os.getppid(), os.getpid(), flush=True)
+print('ready', flush=True)
 sys.stdin.readline()";
 
 /// Runs [`TERM_COUNTER`], and returns the process id of `lockctl` too.
 fn count_terms(kit: &Kit) -> (Process, String) {
     let mut command = lockctl(&kit.url("ttl=60s"), "run a /usr/bin/python3 -c", "");
     let job = Process::converse(command.arg(TERM_COUNTER));
-    let pid = job.expect("pids").split(' ').next().unwrap().to_owned();
+    job.expect("ready");
+    let pid = job.id().to_string();
     (job, pid)
 }
 
@@ -130,17 +135,17 @@ fn count_terms(kit: &Kit) -> (Process, String) {
 fn child_of_a_shell_that_dies_of_term_gets_term_once() {
     for to_all in [true, false] {
         kit(Backend::Sqlite).run(async |kit| {
-            let script = "echo parent $PPID; /usr/bin/python3 -c \"$COUNTER\"; exit 1";
+            let script = "/usr/bin/python3 -c \"$COUNTER\"; exit 1";
             let mut command = lockctl(&kit.url("ttl=60s"), "run a", script);
             let mut job = Process::converse(command.env("COUNTER", TERM_COUNTER));
-            let (pid, pids) = (job.expect("parent"), job.expect("pids"));
+            job.expect("ready");
+            let pid = job.id().to_string();
             stop(&pid).await;
             send(&pid, Signal::SIGTERM);
             if to_all {
-                for process in children(&pid) {
+                for process in descendants(&pid) {
                     send(&process, Signal::SIGTERM);
                 }
-                send(pids.split_once(' ').unwrap().1, Signal::SIGTERM);
                 job.expect("got TERM");
             }
             send(&pid, Signal::SIGCONT);
@@ -159,7 +164,7 @@ fn term_and_hup_to_every_process_give_the_command_one_term() {
     kit(Backend::Sqlite).run(async |kit| {
         let (mut job, pid) = count_terms(kit);
         stop(&pid).await;
-        for process in children(&pid).iter().chain([&pid]) {
+        for process in descendants(&pid).iter().chain([&pid]) {
             send(process, Signal::SIGTERM);
             send(process, Signal::SIGHUP);
         }
@@ -175,7 +180,7 @@ fn term_and_hup_to_every_process_give_the_command_one_term() {
 fn term_that_only_the_witness_got_does_not_hide_a_later_one() {
     kit(Backend::Sqlite).run(async |kit| {
         let (mut job, pid) = count_terms(kit);
-        let witness = children(&pid).into_iter().find(|child| is_cat(child)).unwrap();
+        let witness = descendants(&pid).into_iter().find(|child| is_cat(child)).unwrap();
         send(&witness, Signal::SIGTERM);
         eventually("the witness is replaced, although signals keep coming", async || {
             send(&pid, Signal::SIGWINCH);
@@ -193,7 +198,7 @@ fn term_that_only_the_witness_got_does_not_hide_a_later_one() {
 
 #[test]
 fn servers_refusal_is_told_to_the_holder_and_the_waiter() {
-    own_kit(Setup::new(Backend::Redis).config("save 3600 1")).run(async |kit| {
+    own_kit(Setup::new(Backend::Redis).config("save 1000000 1")).run(async |kit| {
         let with_stderr = |words| {
             let mut command = Command::new("sh");
             command.args(["-c", &format!("exec \"$0\" {words} 2>&1"), LOCKCTL]);

@@ -5,6 +5,7 @@ mod endings;
 mod hosts;
 mod psql;
 mod released;
+mod safety;
 mod terminal;
 mod usage;
 

@@ -145,6 +145,24 @@ async fn holder_is_shown_and_can_be_released(_: &Kit, [one, other]: [&Lockctl; 2
     assert_eq!(exit_code(&mut holder).await, 76);
 }
 
+/// The released one as the taker knows nothing of this.
+async fn released_holder_is_waited_for_after_a_forced_release(
+    _: &Kit,
+    [one, other]: [&Lockctl; 2],
+) {
+    if other.program != LOCKCTL {
+        return;
+    }
+    let script = format!("echo token $LOCK_TOKEN; {STUBBORN}");
+    let holder = Process::converse(one.command("run a -- sh -c").arg(script));
+    let (holder_token, pids) = (token(&holder), holder.expect("pids"));
+    let waiter = other.start("");
+    let _release =
+        Process::converse(&mut other.command(&format!("release a --token {holder_token}")));
+    assert!(token(&waiter) > holder_token && are_dead(&pids));
+    finish(waiter).await;
+}
+
 async fn kept_hold_excludes_both_versions_until_it_has_run_out(
     kit: &Kit,
     [one, other]: [&Lockctl; 2],
@@ -224,6 +242,7 @@ macro_rules! release {
                 permits_are_counted_together
                 holder_is_kept_while_it_lives_and_no_longer
                 holder_is_shown_and_can_be_released
+                released_holder_is_waited_for_after_a_forced_release
                 kept_hold_excludes_both_versions_until_it_has_run_out
                 $($more)*
             );

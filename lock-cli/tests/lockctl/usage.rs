@@ -26,8 +26,11 @@ fn name_with_white_space_at_either_end_is_not_taken_and_can_still_be_released() 
                 let (code, said) = outcome(lockctl(&url, words, "").arg(name));
                 assert!(code == 2 && said.contains("white space"), "{name:?}: {code} {said}");
             }
-            let guard = client.try_lock(name).await.unwrap().expect("lockctl has taken it");
-            output_of(lockctl(&url, &format!("release --token {}", guard.token()), "").arg(name));
+            let kept = lock_any::Request::new(name).with_keep_for(Duration::from_hours(1));
+            let guard = client.acquire(kept.with_timeout(Duration::ZERO)).await.unwrap();
+            let release = format!("release --token {}", guard.token());
+            guard.release().await.unwrap();
+            output_of(lockctl(&url, &release, "").arg(name));
         }
         output_of(lockctl(&url, "run -c true", "").arg("nightly report"));
     });
