@@ -2,6 +2,7 @@
 
 mod bystander;
 mod check;
+mod data_loss;
 mod history;
 mod nemesis;
 mod redis;
@@ -31,9 +32,9 @@ struct Arguments {
     /// Runs until this many faults have been injected. A thousand take about 15 minutes.
     #[arg(long, value_name = "N", conflicts_with = "duration")]
     faults: Option<usize>,
-    /// The clients' setting on Redis. Unless it is above the TTL of 2s, expect violations.
-    #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
-    recovery_wait: Duration,
+    /// Gives the workers `allow_data_loss=true`. Expect violations.
+    #[arg(long)]
+    allow_data_loss: bool,
     /// Breaks the lock on purpose, to test the checker. The run ends once the defect is caught.
     #[arg(long)]
     broken: Option<Defect>,
@@ -46,7 +47,7 @@ struct Arguments {
 enum Target {
     /// Three members.
     Zk,
-    /// One server, without persistence.
+    /// One server, which restarts empty or from an old snapshot.
     Redis,
     /// A Redis master, two replicas and three Sentinels, without persistence.
     Sentinel,
@@ -81,20 +82,13 @@ impl Target {
                 .config("cluster-require-full-coverage no"),
             // With quick elections, leases live through a frozen leader, and are there for it to
             // revoke when it goes on.
-            Self::Etcd => Setup::new(Backend::Etcd)
-                .members(3)
-                .config("--auto-compaction-retention=1m")
-                .config("--election-timeout=500"),
-            Self::Postgres => Setup::new(Backend::Postgres),
-            Self::Pgbouncer => Setup::new(Backend::PgBouncer),
-            Self::Mysql => Setup::new(Backend::MySql),
+            Self::Etcd => Setup::new(Backend::Etcd).members(3).config("--election-timeout=500"),
+            Self::Postgres => Setup::new(Backend::Postgres).uptime(Duration::ZERO),
+            Self::Pgbouncer => Setup::new(Backend::PgBouncer).uptime(Duration::ZERO),
+            Self::Mysql => Setup::new(Backend::MySql).uptime(Duration::ZERO),
             Self::Sqlite => Setup::new(Backend::Sqlite),
             Self::K8s => Setup::new(Backend::Kubernetes),
         }
-    }
-
-    fn is_redis(self) -> bool {
-        matches!(self, Self::Redis | Self::Sentinel | Self::Cluster)
     }
 }
 
@@ -102,7 +96,7 @@ impl Target {
 enum Defect {
     /// Signals loss one TTL late.
     LateLoss,
-    /// Releases whoever holds the name.
+    /// Releases whoever holds the name. It needs the backend `redis`.
     NoOwnerCheck,
     /// Gives out a client's previous token again.
     ReusedTokens,
@@ -118,17 +112,19 @@ impl Defect {
     }
 }
 
+/// All that the clients' URLs set.
+fn settings() -> String {
+    format!("ttl={}ms", TTL.as_millis())
+}
+
 fn main() -> ExitCode {
-    let Arguments { backend, seed, duration, faults, recovery_wait, broken, worker } =
+    let Arguments { backend, seed, duration, faults, allow_data_loss, broken, worker } =
         Arguments::parse();
     if let Some(url) = worker {
         worker::run(&url, seed, broken);
     }
     let target = backend.expect("only a worker may lack a backend");
-    let mut settings = format!("ttl={}ms", TTL.as_millis());
-    if target.is_redis() && !recovery_wait.is_zero() {
-        settings += &format!("&recovery_wait={}ms", recovery_wait.as_millis());
-    }
+    let settings = settings() + if allow_data_loss { "&allow_data_loss=true" } else { "" };
     let length = faults.map_or(Length::Time(duration), Length::Faults);
     let report = supervisor::run(&target.setup().start(), &settings, seed, length, broken);
     print!("{report}");

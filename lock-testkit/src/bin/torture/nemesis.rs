@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
 use crate::{
-    TTL,
+    TTL, data_loss,
     history::{Fault, History, now},
     redis::{self, SENTINELS},
     supervisor::Worker,
@@ -64,7 +64,12 @@ impl<'a> Nemesis<'a> {
         // So they are mostly left alone until they have served for a while.
         let chance = if self.servers_have_recovered() { 0.6 } else { 0.04 };
         if self.random.f64() < chance && !self.servers.addresses().is_empty() {
-            self.strike_servers();
+            if !(self.can_forget() && self.random.bool() && self.lose_data()) {
+                self.strike_servers();
+            }
+        } else if self.random.u8(..8) == 0 {
+            data_loss::force_release(self.servers, &mut self.random);
+            self.note("forced release", Duration::ZERO);
         } else {
             self.strike_worker();
         }
@@ -124,6 +129,55 @@ impl<'a> Nemesis<'a> {
         }
     }
 
+    fn can_forget(&self) -> bool {
+        !matches!(self.servers.backend(), Backend::ZooKeeper | Backend::Etcd | Backend::Kubernetes)
+    }
+
+    /// Has the servers lose data, or steps their clock. Returns false if they are in no state for that.
+    fn lose_data(&mut self) -> bool {
+        let (servers, backend) = (self.servers, self.servers.backend());
+        let is_alone = servers.addresses().len() == 1;
+        // No client can see a step that cuts short the wait for an earlier loss.
+        if !self.servers_have_recovered() || !self.are_servers_up() {
+            return false;
+        }
+        match self.random.u8(..if is_alone { 10 } else { 6 }) {
+            0 | 1 => {
+                data_loss::step_clock(servers, &mut self.random);
+                self.note("clock stepped", TTL / 10);
+            }
+            2 | 3 if !backend.is_store() && data_loss::evict(servers, &mut self.random) => {
+                self.note("keys evicted", TTL)
+            }
+            2..6 if data_loss::wipe(servers, &mut self.random) => self.note("data wiped", TTL),
+            6.. => {
+                servers.back_up();
+                thread::sleep(self.ttls(0.1, 1.0));
+                let (at, is_failover) = (now(), backend.is_store() && self.random.bool());
+                servers.restore(is_failover);
+                let kind =
+                    if is_failover { "failover that lost data" } else { "old snapshot restored" };
+                self.record(kind, Victim::Server(0), at, Duration::ZERO);
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// Records a fault that needs no healing, and from which the servers recover within `length`.
+    fn note(&mut self, kind: &'static str, length: Duration) {
+        let at = now();
+        println!("{at:.3?}: {kind}");
+        if !length.is_zero() {
+            self.servers_healed = self.servers_healed.max(at + length);
+        }
+        self.history.lock().faults.push(Fault { kind, during: at..at + length });
+    }
+
+    fn are_servers_up(&self) -> bool {
+        self.active.iter().all(|fault| matches!(fault.victim, Victim::Worker(_)))
+    }
+
     fn strike_servers(&mut self) {
         let backend = self.servers.backend();
         if backend == Backend::RedisSentinel {
@@ -170,8 +224,7 @@ impl<'a> Nemesis<'a> {
 
     /// Unknown while a member has a fault: a frozen one would keep the question waiting.
     fn leader(&self) -> Option<usize> {
-        let all_up = self.active.iter().all(|fault| matches!(fault.victim, Victim::Worker(_)));
-        if all_up { self.servers.leader() } else { None }
+        if self.are_servers_up() { self.servers.leader() } else { None }
     }
 
     fn kill(&mut self, kind: &'static str, member: Option<usize>, length: Duration) {
@@ -191,13 +244,10 @@ impl<'a> Nemesis<'a> {
     }
 
     fn force_failover(&mut self) {
-        let at = now();
         if !redis::force_failover(self.servers, &mut self.random) {
             return;
         }
-        println!("{at:.3?}: forced failover");
-        self.servers_healed = self.servers_healed.max(at + TTL);
-        self.history.lock().faults.push(Fault { kind: "forced failover", during: at..at + TTL });
+        self.note("forced failover", TTL);
         if self.servers.backend() == Backend::RedisSentinel && self.random.bool() {
             self.hide_sentinels();
         }

@@ -38,6 +38,12 @@ pub(crate) fn master(servers: &Servers, random: &mut Rng) -> Option<usize> {
     any_with_role(servers, "master", random)
 }
 
+/// Sends `commands` to some master, and returns whether it has taken the first.
+pub(crate) fn tell_a_master(servers: &Servers, commands: &str, random: &mut Rng) -> bool {
+    let reply = master(servers, random).and_then(|master| ask(servers, master, commands));
+    reply.is_some_and(|reply| reply.starts_with("+OK"))
+}
+
 /// Has a replica promoted while its master is up. Returns whether the order was accepted.
 pub(crate) fn force_failover(servers: &Servers, random: &mut Rng) -> bool {
     let reply = if servers.backend() == Backend::RedisSentinel {

@@ -117,7 +117,7 @@ pub(crate) fn run(
         Worker { index, url, defect, history: history.clone(), proxies, process: None }
     };
     let mut nemesis = Nemesis::new(servers, (0..WORKERS).map(worker).collect(), &history, seed);
-    // New Redis servers grant nothing for `recovery_wait`, and faults would find no holder.
+    // Until then, faults would find no holder.
     let mut stuck = !within_recovery(|| !history.lock().holds.is_empty());
     if stuck {
         history.lock().failures.push(("stuck", format!("no first grant{}", views(servers))));
@@ -152,7 +152,8 @@ pub(crate) fn run(
 fn expect_no_residue(history: &Mutex<History>, servers: &Servers) {
     let mut names = Ok(Vec::new());
     let emptied = within_recovery(|| {
-        names = lock_any::blocking::connect(&servers.url()).and_then(|client| client.list(""));
+        names = lock_any::blocking::connect(&Site::at(&servers.url()).url(&crate::settings()))
+            .and_then(|client| client.list(""));
         names.as_ref().is_ok_and(Vec::is_empty)
     });
     if !emptied {

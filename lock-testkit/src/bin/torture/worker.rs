@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    net::TcpStream,
     process,
     sync::Arc,
     thread,
@@ -9,9 +10,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use lock_any::{
-    Client, DistributedLock, ErrorKind, Fairness, Guard, LockAdmin, Mode, Request, connect,
-};
+use lock_any::{Client, DistributedLock, ErrorKind, Fairness, Guard, Mode, Request, connect};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Runtime,
@@ -44,7 +43,12 @@ pub(crate) fn run(url: &str, seed: u64, defect: Option<Defect>) -> ! {
                 Err(_) => sleep(TTL / 10).await,
             }
         };
-        let worker = Arc::new(Worker { client, defect, previous_token: Mutex::new(None) });
+        let worker = Arc::new(Worker {
+            client,
+            url: url.to_owned(),
+            defect,
+            previous_token: Mutex::new(None),
+        });
         let mut tasks = JoinSet::new();
         for task in 0..TASKS {
             tasks.spawn(
@@ -73,6 +77,7 @@ fn ask(line: String) -> Option<u64> {
 
 pub(crate) struct Worker {
     client: Client,
+    url: String,
     defect: Option<Defect>,
     previous_token: Mutex<Option<u64>>,
 }
@@ -107,6 +112,7 @@ impl Worker {
         };
         match error.kind() {
             ErrorKind::Busy | ErrorKind::Unavailable => {}
+            ErrorKind::Unsupported if error.to_string().contains("keeps evicting") => {}
             // The hold ran out before the request returned.
             ErrorKind::Lost if max_hold.is_some() => {}
             _ => tell(error.to_string()),
@@ -138,10 +144,9 @@ impl Worker {
             tell(format!("write {name} {token} {}", value + 1));
         }
         if self.defect == Some(Defect::NoOwnerCheck) && !guard.is_held() {
-            let status = self.client.inspect(&name).await.unwrap_or_default();
-            for token in status.holders().iter().filter_map(|holder| holder.token()) {
-                let _ = self.client.force_release(&name, token).await;
-            }
+            let address = self.url.trim_start_matches("redis://").split('?').next().unwrap();
+            let delete = |mut redis: TcpStream| write!(redis, "DEL locks:{name}\r\n");
+            let _ = TcpStream::connect(address).and_then(delete);
         }
         if awaited {
             let _ = guard.release().await;
