@@ -77,7 +77,7 @@ fn parse_among(
     options: Options,
 ) -> Result<(&'static dyn Backend, LockUrl)> {
     let trimmed = driver::trim_url(url);
-    let scheme = trimmed.split_once(':').map_or("", |(scheme, _)| scheme);
+    let scheme = trimmed.split_once("://").or(trimmed.split_once(':')).unwrap_or_default().0;
     match (backend_of(backends, scheme), feature_of(scheme)) {
         (None, Some(feature)) => {
             let message = format!(
@@ -108,7 +108,10 @@ fn all(registered: &[&'static dyn Backend]) -> Vec<&'static dyn Backend> {
 }
 
 fn backend_of(backends: &[&'static dyn Backend], scheme: &str) -> Option<&'static dyn Backend> {
-    backends.iter().copied().find(|backend| contains(backend.schemes(), scheme))
+    let takes = |backend: &&dyn Backend| {
+        contains(backend.schemes(), scheme) || backend.has_alias(&scheme.to_ascii_lowercase())
+    };
+    backends.iter().copied().find(takes)
 }
 
 fn feature_of(scheme: &str) -> Option<&'static str> {

@@ -98,7 +98,7 @@ mod tests {
             [&*credentials.user, &credentials.password, url.setting("options").unwrap()],
             [odd; 3]
         );
-        assert_eq!(config.to_string(), "postgres://[::1]:1,/run/pg:5432/d b");
+        assert_eq!(config.to_string(), "postgres://[::1]:1,/run/pg/d b");
         assert_eq!(Config::builder("sqlite").with_path(odd).build().unwrap().url.path(), odd);
         assert!(Config::builder("redis+cluster").with_host("a,b", None).build().is_err());
     }

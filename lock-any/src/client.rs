@@ -29,6 +29,27 @@ impl Client {
         self.0.health_changes()
     }
 
+    /// Waits until a [lazy](crate::Config::connect_lazy) client is connected, on behalf of a request
+    /// with this `timeout`. A wrong password or certificate fails at once. Without a timeout, a server
+    /// that does not answer gets the request timeout, and one that is starting or full is waited for.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn until_connected(&self, timeout: Option<Duration>) -> Result<()> {
+        self.0.until_connected(timeout).await
+    }
+
+    /// As [`close`](crate::LockAdmin::close), for a process that is about to exit. After `limit` it
+    /// leaves what the server still has to expire, and takes at most 250 ms more to stop its requests.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once the future has been polled, closing goes on without it.
+    pub async fn close_within(&self, limit: Duration) -> Result<()> {
+        self.0.close_within(limit).await
+    }
+
     /// Waits, for up to a TTL, while a server that has just started or lost data grants nothing.
     /// [`connect`](crate::connect) has done that already.
     ///

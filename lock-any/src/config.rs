@@ -102,14 +102,25 @@ impl Config {
         Engine::connect_to(self.backend, &self.url).await.map(Client)
     }
 
-    /// As [`connect`](Self::connect), without the wait for a server that grants nothing yet. That suits
-    /// a client that only looks at locks.
+    /// As [`connect`](Self::connect), without the wait for a server that grants nothing yet.
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect_now(&self) -> Result<Client> {
         Engine::connect_lazy(self.backend, &self.url)?.connected().await.map(Client)
+    }
+
+    /// Connects a client that can only `inspect`, `watch` and `list`. It needs only the right to read,
+    /// and makes no table, file or record.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn connect_read_only(&self) -> Result<Client> {
+        let mut config = self.clone();
+        config.url.make_read_only();
+        config.connect_now().await
     }
 
     /// Makes a client without any I/O, for a service that must start before its server does. It

@@ -44,8 +44,8 @@ pub(crate) enum Action {
     /// Keep a kept lock for longer; exits with 1 if that hold is over
     Extend {
         name: String,
-        /// The token that `acquire` printed, or LOCK_TOKEN
-        #[arg(long)]
+        /// The token that `acquire` printed, or that `run` gave its command
+        #[arg(long, env = "LOCK_TOKEN")]
         token: Token,
         /// Keep the lock for at least this long from now
         #[arg(long, value_name = "DURATION", value_parser = duration)]

@@ -23,10 +23,18 @@ pub(crate) async fn status(client: &Client, name: &str, json: bool) -> Result<St
 }
 
 pub(crate) async fn list(client: &Client, prefix: &str, json: bool) -> Result<String, Failure> {
-    let inspect = async |name: String| client.inspect(&name).await.map(|status| (name, status));
-    let mut locks: Vec<_> =
+    let inspect = async |name: String| match client.inspect(&name).await {
+        Ok(status) => Ok((!status.holders().is_empty()).then_some((name, status))),
+        // Something is wrong with this name alone.
+        Err(error) if error.kind() == ErrorKind::Other => {
+            text::complain(&error.to_string());
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    };
+    let locks: Vec<_> =
         stream::iter(client.list(prefix).await?).map(inspect).buffered(32).try_collect().await?;
-    locks.retain(|(_, status)| !status.holders().is_empty());
+    let locks: Vec<_> = locks.into_iter().flatten().collect();
     Ok(if json { text::json(&locks.iter().map(as_json).collect()) } else { as_table(&locks) })
 }
 
@@ -63,13 +71,19 @@ pub(crate) async fn extend(
     token: Token,
     keep_for: Duration,
 ) -> Result<String, Failure> {
-    match client.extend(name, token, keep_for).await? {
-        true => Ok(String::new()),
-        false => Err(Failure::new(
-            1,
-            format!("token {token} has no kept hold on {name:?}; it may have run out"),
-        )),
+    if client.extend(name, token, keep_for).await? {
+        return Ok(String::new());
     }
+    let status = client.inspect(name).await?;
+    let message = if status.holders().iter().any(|holder| holder.token() == Some(token)) {
+        format!(
+            "token {token} holds {name:?}, but the hold is not kept: it was taken without \
+             --keep-for, its keep is over, or it is being released"
+        )
+    } else {
+        format!("token {token} has no kept hold on {name:?}; it may have run out")
+    };
+    Err(Failure::new(1, message))
 }
 
 /// Prints as it goes, until nobody reads.

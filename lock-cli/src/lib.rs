@@ -43,13 +43,13 @@ pub fn main() -> ExitCode {
             query(config(), async |client| inspect::extend(client, &name, token, keep_for).await)
         }
         Action::Watch { name, json } => {
-            query(config(), async |client| inspect::watch(client, &name, json).await)
+            look(config(), async |client| inspect::watch(client, &name, json).await)
         }
         Action::Status { name, json } => {
-            query(config(), async |client| inspect::status(client, &name, json).await)
+            look(config(), async |client| inspect::status(client, &name, json).await)
         }
         Action::List { prefix, json } => {
-            query(config(), async |client| inspect::list(client, &prefix, json).await)
+            look(config(), async |client| inspect::list(client, &prefix, json).await)
         }
         Action::Release { name, token } => {
             query(config(), async |client| inspect::release(client, &name, token).await)
@@ -86,11 +86,23 @@ fn query(
     config: Result<Config, Failure>,
     ask: impl AsyncFnOnce(&Client) -> Result<String, Failure>,
 ) -> Result<u8, Failure> {
-    block_on(async {
-        let client = config?.connect_now().await?;
-        let answer = ask(&client).await;
-        let _ = client.close().await;
-        text::print(&answer?)?;
-        Ok(0)
-    })
+    block_on(async { print_answer(config?.connect_now().await?, ask).await })
+}
+
+/// As [`query`], with only the right to read.
+fn look(
+    config: Result<Config, Failure>,
+    ask: impl AsyncFnOnce(&Client) -> Result<String, Failure>,
+) -> Result<u8, Failure> {
+    block_on(async { print_answer(config?.connect_read_only().await?, ask).await })
+}
+
+async fn print_answer(
+    client: Client,
+    ask: impl AsyncFnOnce(&Client) -> Result<String, Failure>,
+) -> Result<u8, Failure> {
+    let answer = ask(&client).await;
+    let _ = client.close().await;
+    text::print(&answer?)?;
+    Ok(0)
 }

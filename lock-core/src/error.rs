@@ -35,12 +35,37 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     source: Option<Arc<dyn error::Error + Send + Sync>>,
+    pub(crate) outlook: Outlook,
 }
+
+/// Whether an [`Unavailable`](ErrorKind::Unavailable) server is worth waiting for, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Outlook {
+    /// It has failed in a way that only a change of settings cures.
+    Lasting,
+    Unknown,
+    /// It has answered, and refuses for now.
+    Passing,
+}
+
+/// How rustls starts its messages. The client crates pass on only the text of its errors.
+const TLS_FAILURES: [&str; 4] = [
+    "invalid peer certificate",
+    "peer is incompatible",
+    "received corrupt message",
+    "received fatal alert",
+];
 
 impl Error {
     /// Makes an error, for a driver, a wrapper or a test double.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), source: None }
+        Self { kind, message: message.into(), source: None, outlook: Outlook::Unknown }
+    }
+
+    /// Makes an [`Unavailable`](ErrorKind::Unavailable) for a server that is there, and refuses for
+    /// now: it is starting, say, or at its limit of connections.
+    pub fn refusal(message: impl Into<String>) -> Self {
+        Self { outlook: Outlook::Passing, ..Self::unavailable(message) }
     }
 
     /// Makes an error that tells of a client crate's, and of the last in its chain of sources,
@@ -48,10 +73,20 @@ impl Error {
     pub fn from_cause(kind: ErrorKind, cause: impl error::Error) -> Self {
         let message = cause.to_string();
         let root = iter::successors(cause.source(), |cause| cause.source()).last();
-        match root.map(ToString::to_string) {
-            Some(root) if !message.contains(&root) => Self::new(kind, format!("{message}: {root}")),
-            _ => Self::new(kind, message),
-        }
+        let message = match root.map(ToString::to_string) {
+            Some(root) if !message.contains(&root) => format!("{message}: {root}"),
+            _ => message,
+        };
+        let failure =
+            match TLS_FAILURES.iter().find_map(|start| message.get(message.find(start)?..)) {
+                None => return Self::new(kind, message),
+                Some(failure) if failure.contains("UnsupportedCertVersion") => {
+                    "the server's certificate is X.509 version 1; issue one with a subjectAltName"
+                }
+                Some(failure) => failure,
+            };
+        let message = format!("the TLS handshake failed: {failure}");
+        Self { outlook: Outlook::Lasting, ..Self::new(kind, message) }
     }
 
     /// Attaches the underlying error. The message should make sense without it, and not repeat it.
@@ -64,6 +99,12 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Replaces the message, and keeps all else.
+    #[must_use]
+    pub fn with_message(self, message: impl Into<String>) -> Self {
+        Self { message: message.into(), ..self }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {

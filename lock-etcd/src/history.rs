@@ -95,6 +95,9 @@ impl History {
     /// Finds out how full the server is, and starts a compaction if one is due. A user who may not ask
     /// for the size learns nothing.
     pub(crate) async fn look(self: &Arc<Self>, link: Arc<Link<Connection>>) {
+        if self.config.settings.read_only {
+            return;
+        }
         let Ok(mut busy) = self.busy.clone().try_lock_owned() else { return };
         let measured = timeout(self.limit() * 2, self.measure(&link)).await;
         let Ok(Ok(Some(revision))) = measured else { return };

@@ -61,9 +61,17 @@ impl Config {
     }
 }
 
-/// A parser's error may quote the file, tokens included, so only its first line is shown.
+/// A parser's error may quote the file, tokens included, so only the line that it names is shown.
 fn unusable(error: impl std::error::Error) -> Error {
     let message = error.to_string();
-    let message = message.lines().next().unwrap_or_default();
-    Error::new(ErrorKind::InvalidInput, format!("no usable Kubernetes configuration: {message}"))
+    let problem = match message.split_once("failed to parse kubeconfig") {
+        Some((_, quoting)) => {
+            let number = |text: &str| text.split([' ', ',', ':']).next()?.parse::<u32>().ok();
+            let line = quoting.split("line ").skip(1).find_map(number);
+            "the kubeconfig is malformed".to_owned()
+                + &line.map_or(String::new(), |line| format!(" at line {line}"))
+        }
+        None => message.lines().next().unwrap_or_default().to_owned(),
+    };
+    Error::new(ErrorKind::InvalidInput, format!("no usable Kubernetes configuration: {problem}"))
 }

@@ -20,6 +20,7 @@ use tokio::{
 use crate::{
     config::Config,
     error::{malformed, of_client, refusal},
+    proxy,
 };
 
 /// Each has a connection of its own.
@@ -131,13 +132,21 @@ impl Api {
     async fn new(config: &Config) -> Result<Self> {
         // It installs a provider for rustls, without which `kube` may panic.
         Tls::default().load()?;
-        let config = config.load().await?;
+        let mut config = config.load().await?;
+        let proxy = proxy::take(&mut config)?;
         let namespace = &config.default_namespace;
         let leases =
             Request::new(format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"));
         let server = config.cluster_url.authority().map_or("", |server| server.as_str());
-        let server = server.rsplit('@').next().unwrap_or_default().to_owned();
-        let client = Client::try_from(config).map_err(|error| match error {
+        let mut server = server.rsplit('@').next().unwrap_or_default().to_owned();
+        let client = match proxy {
+            Some(proxy) => {
+                server = format!("{server} through the proxy {}", proxy.uri());
+                proxy::client(&config, &proxy)
+            }
+            None => Client::try_from(config),
+        };
+        let client = client.map_err(|error| match error {
             kube::Error::Auth(_) => of_client(ErrorKind::PermissionDenied, error),
             _ => Error::from_cause(ErrorKind::InvalidInput, error),
         })?;
@@ -148,7 +157,8 @@ impl Api {
     async fn send(&self, request: http::Request<Vec<u8>>) -> Result<(Response, Duration)> {
         let unanswered = |error| {
             let error = of_client(ErrorKind::Unavailable, error);
-            Error::new(error.kind(), format!("{}: {error}", self.server))
+            let message = format!("{}: {error}", self.server);
+            error.with_message(message)
         };
         let (head, body) =
             self.client.send(request.map(Into::into)).await.map_err(unanswered)?.into_parts();
@@ -176,6 +186,15 @@ impl Response {
     /// A quota that is being updated is a conflict too. The write is then tried again, as it should be.
     pub(crate) fn is_conflict(&self) -> bool {
         self.status == StatusCode::CONFLICT
+    }
+
+    /// Where a list's `continue` token is too old, the server may name one for the same place.
+    pub(crate) fn new_continue_token(&self) -> Option<String> {
+        self.status_object()["metadata"]["continue"].as_str().map(str::to_owned)
+    }
+
+    pub(crate) fn is_success(&self) -> bool {
+        self.status.is_success()
     }
 
     pub(crate) fn is_forbidden(&self) -> bool {

@@ -17,7 +17,10 @@ pub(crate) fn refusal(status: StatusCode, message: &str) -> Error {
 /// `kube` would quote a credential program's environment and output, which may hold a token.
 pub(crate) fn of_client(kind: ErrorKind, error: kube::Error) -> Error {
     let error = Error::from_cause(kind, error);
-    if error.to_string().contains("auth exec command") {
+    if ["auth exec command", "auth exec output"]
+        .iter()
+        .any(|words| error.to_string().contains(words))
+    {
         return Error::new(kind, "the kubeconfig's credential program failed; run it to see why");
     }
     error

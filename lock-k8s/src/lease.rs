@@ -7,6 +7,8 @@ use lock_core::{Error, ErrorKind, Result, store::Item};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+/// The server stamps each write under this name.
+pub(crate) const MANAGER: &str = "lock-any";
 const KEY: &str = "lock-any/key";
 const VALUE: &str = "lock-any/value";
 const FOLDER: &str = "lock-any/folder";
@@ -74,8 +76,12 @@ pub(crate) fn item(key: &str, lease: Lease, now: Duration) -> Result<Item> {
             format!("the Lease {} is not lock-any's, and is left alone", object_name(key));
         return Err(Error::new(ErrorKind::Other, message));
     };
-    let stamps = metadata.managed_fields.into_iter().flatten().filter_map(|fields| fields.time);
-    let seconds = stamps.filter_map(|time| u64::try_from(time.0.as_second()).ok()).max();
+    // Another manager's stamp counts only on a Lease that has none of ours, as after a restore.
+    let stamps = metadata.managed_fields.into_iter().flatten().filter_map(|fields| {
+        let seconds = u64::try_from(fields.time?.0.as_second()).ok()?;
+        Some((fields.manager.as_deref() == Some(MANAGER), seconds))
+    });
+    let seconds = stamps.max().map(|(_, seconds)| seconds);
     // Without a stamp nothing is known to have expired.
     let written = seconds.map_or(now, Duration::from_secs) + STAMP_ALLOWANCE;
     Ok(Item::new(value, version, written, now))

@@ -9,6 +9,7 @@ mod config;
 mod connection;
 mod error;
 mod lease;
+mod proxy;
 mod store;
 mod watch;
 

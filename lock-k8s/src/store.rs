@@ -14,21 +14,19 @@ use kube::{
 };
 use lock_core::{
     Result,
-    store::{Item, Store},
+    store::{Item, Page, Store},
 };
 use serde_json::Value;
 
 use crate::{
     config::Config,
-    connection::Connections,
+    connection::{Connections, Response},
     error::malformed,
-    lease::{self, object_name},
+    lease::{self, MANAGER, object_name},
     watch::Watch,
 };
 
-/// The server stamps each write under this name.
-const MANAGER: &str = "lock-any";
-const PAGE: u32 = 500;
+const PAGE: usize = 500;
 
 pub(crate) struct Leases {
     config: Arc<Config>,
@@ -45,6 +43,24 @@ impl Leases {
             connections,
         }
     }
+
+    async fn request_page(&self, prefix: &str, from: &str, limit: usize) -> Result<Response> {
+        let limit = u32::try_from(limit).unwrap_or(u32::MAX);
+        let mut params = ListParams::default().labels(&lease::selector(prefix)).limit(limit);
+        params.continue_token = (!from.is_empty()).then(|| from.to_owned());
+        self.connections.send(|leases| leases.list(&params)).await
+    }
+}
+
+fn parse_page(prefix: &str, response: &Response) -> Result<Page> {
+    let (list, now): (ObjectList<Lease>, _) = (response.parse()?, response.date()?);
+    let if_ours = |lease: Lease| {
+        let key = lease::key_of(&lease).filter(|key| key.starts_with(prefix))?.to_owned();
+        let item = lease::item(&key, lease, now).ok()?;
+        Some((key, item))
+    };
+    let items = list.items.into_iter().filter_map(if_ours).collect();
+    Ok(Page { items, next: list.metadata.continue_.unwrap_or_default() })
 }
 
 #[async_trait]
@@ -109,24 +125,25 @@ impl Store for Leases {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>> {
-        let mut params = ListParams::default().labels(&lease::selector(prefix)).limit(PAGE);
-        let mut items = Vec::new();
+        let (mut items, mut from) = (Vec::new(), String::new());
         loop {
-            let response = self.connections.send(|leases| leases.list(&params)).await?;
-            let page: ObjectList<Lease> = response.parse()?;
-            for lease in page.items {
-                if let Some(key) = lease::key_of(&lease).filter(|key| key.starts_with(prefix)) {
-                    let key = key.to_owned();
-                    items.extend(
-                        lease::item(&key, lease, response.date()?).ok().map(|item| (key, item)),
-                    );
-                }
-            }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
+            let page = parse_page(prefix, &self.request_page(prefix, &from, PAGE).await?)?;
+            items.extend(page.items);
+            if page.next.is_empty() {
                 return Ok(items);
             }
+            from = page.next;
         }
+    }
+
+    async fn list_page(&self, prefix: &str, from: &str, limit: usize) -> Result<Page> {
+        let mut response = self.request_page(prefix, from, limit).await?;
+        // A token lasts for five minutes, and another client may have stored it long ago.
+        if !response.is_success() && !from.is_empty() {
+            let from = response.new_continue_token().unwrap_or_default();
+            response = self.request_page(prefix, &from, limit).await?;
+        }
+        parse_page(prefix, &response)
     }
 
     fn versions_rise(&self) -> bool {

@@ -76,7 +76,7 @@ impl Config {
             url: url.clone(),
             db,
             replicas: replicas(url)?,
-            recovery_wait,
+            recovery_wait: recovery_wait.filter(|_| !settings.read_only),
             first_gate: [MARKER, LEASES].map(|helper| keys.of_gate(0, helper)),
             keys,
             sharded: AtomicBool::new(false),
@@ -101,6 +101,10 @@ impl Config {
 
     pub(crate) fn set_sharded(&self) {
         self.sharded.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.url.settings().read_only
     }
 
     pub(crate) fn allows_data_loss(&self) -> bool {

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     net::SocketAddr,
     sync::{Arc, atomic::AtomicU32},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
 use lock_core::{
@@ -108,7 +108,7 @@ impl Connection {
                 && is_direct(redis.clone(), &endpoint, local).await
         };
         let (deafness, clock, look, is_direct, ()) =
-            tokio::join!(greet, server_time(&redis), look, is_direct, load_script);
+            tokio::join!(greet, server_time(&config, &redis), look, is_direct, load_script);
         let deafness = deafness?;
         // Any other failure comes again with the first grant, and need not stop a client that only reads.
         if config.has_recovery_wait() {
@@ -186,9 +186,10 @@ impl Connection {
         Box::pin(call.run_all(self.redis(), &calls)).await
     }
 
-    pub(crate) async fn read_clock(&self) -> Result<()> {
-        *self.clock.lock() = server_time(&self.redis).await?;
-        Ok(())
+    pub(crate) async fn read_clock(&self) -> Result<Duration> {
+        let now = server_time(&self.config, &self.redis).await?;
+        *self.clock.lock() = now;
+        Ok(now)
     }
 
     /// Looks at the server, and says whether a grant that it has made may be used.
@@ -245,7 +246,9 @@ async fn wait_for_replicas(
     let (replicas, limit) = (config.replicas, config.timeouts.renewal / 3);
     let marker = config.keys.helper(names.first().map_or("", String::as_str), "confirm");
     let mut pipeline = redis::pipe();
-    pipeline.cmd("SET").arg(marker).arg(1).arg("PX").arg(1000).ignore();
+    // A full server refuses a script only if its first write can grow memory.
+    let write = "redis.call('DEL', KEYS[1]) redis.call('SET', KEYS[1], 1, 'PX', 1000)";
+    pipeline.cmd("EVAL").arg(write).arg(1).arg(marker).ignore();
     pipeline.cmd("WAIT").arg(replicas).arg(limit.as_millis().max(1));
     let answer = pipeline.query_async(&mut redis).await.inspect_err(|_| endpoint.close());
     let (confirmed,): (u32,) = answer.map_err(classify)?;
@@ -269,9 +272,17 @@ async fn is_direct(
         && (!endpoint.address().ip().is_loopback() || local.is_some() && address("addr=") == local)
 }
 
-async fn server_time(redis: &MultiplexedConnection) -> Result<Duration> {
-    let (seconds, micros): (u32, u32) = query(redis.clone(), &["TIME"]).await?;
-    Ok(Duration::from_secs(seconds.into()) + Duration::from_micros(micros.into()))
+/// `+@read` does not include TIME. A client that is granted nothing can go by its own clock.
+async fn server_time(config: &Config, redis: &MultiplexedConnection) -> Result<Duration> {
+    match query::<(u32, u32)>(redis.clone(), &["TIME"]).await {
+        Ok((seconds, micros)) => {
+            Ok(Duration::from_secs(seconds.into()) + Duration::from_micros(micros.into()))
+        }
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && config.is_read_only() => {
+            Ok(UNIX_EPOCH.elapsed().unwrap_or_default())
+        }
+        Err(error) => Err(error),
+    }
 }
 
 async fn expect_master(config: &Config, redis: MultiplexedConnection) -> Result<()> {

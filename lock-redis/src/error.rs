@@ -23,26 +23,37 @@ pub(crate) fn classify(error: RedisError) -> Error {
     }
 }
 
+/// As [`classify`], for the first exchange on a connection.
+pub(crate) fn classify_greeting(error: RedisError) -> Error {
+    let is_foreign = error.kind() == redis::ErrorKind::Parse
+        || error.is_connection_dropped() && !error.is_connection_refusal();
+    let error = classify(error);
+    if !is_foreign {
+        return error;
+    }
+    let message = format!(
+        "{error}; the port is open, but no Redis has answered: it may be another kind of server, or \
+         one that wants TLS (rediss://)"
+    );
+    error.with_message(message)
+}
+
 /// Errors from inside the script arrive as text, with the code anywhere in it. Redis 6.2 puts a
 /// dash before it, and gives none for ACL and cluster errors, which only their words tell.
 pub(crate) fn classify_text(text: &str) -> Error {
-    const RETRY: [&str; 13] = [
-        "READONLY",
+    const REFUSED_FOR_NOW: [&str; 8] = [
         "LOADING",
         "BUSY",
         "MASTERDOWN",
         "NOREPLICAS",
         "MISCONF",
-        "MOVED",
-        "ASK",
         "TRYAGAIN",
         "CLUSTERDOWN",
-        "LATE",
         "clients",
-        "cluster",
     ];
+    const RETRY: [&str; 7] = ["READONLY", "MOVED", "ASK", "LATE", "UNBLOCKED", "KILL", "cluster"];
     const DENIED: [&str; 5] = ["NOPERM", "NOAUTH", "WRONGPASS", "ACL", "user"];
-    let says = |codes: &[&str]| text.split([' ', ':', '-']).any(|word| codes.contains(&word));
+    let says = |codes: &[&str]| text.split([' ', ':', '-', '.']).any(|word| codes.contains(&word));
     if let Some((_, rest)) = text.split_once(UNKNOWN) {
         // The server goes on to quote the arguments, and those of HELLO include the password.
         let command = rest.split([',', ' ']).nth(1).unwrap_or_default();
@@ -57,6 +68,8 @@ pub(crate) fn classify_text(text: &str) -> Error {
         )
     } else if text.contains("cluster support disabled") {
         Error::new(ErrorKind::InvalidInput, "this is no node of a cluster; use redis://")
+    } else if says(&REFUSED_FOR_NOW) {
+        Error::refusal(text)
     } else if says(&RETRY) {
         Error::new(ErrorKind::Unavailable, text)
     } else if says(&DENIED) {
@@ -99,6 +112,7 @@ mod tests {
                 "Lua script attempted to access a non local key in a cluster node",
                 ErrorKind::Unavailable,
             ),
+            ("Script killed by user with SCRIPT KILL...", ErrorKind::Unavailable),
             ("The user executing the script can't run this command", ErrorKind::PermissionDenied),
         ] {
             assert_eq!(classify_text(&format!("@user_script: 9: {text}")).kind(), kind, "{text}");

@@ -7,6 +7,7 @@ mod connection;
 mod error;
 mod keys;
 mod protocol;
+mod read_only;
 mod recovery;
 mod rights;
 mod script;

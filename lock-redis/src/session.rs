@@ -19,7 +19,7 @@ use crate::{
     connection::Connection,
     error::malformed,
     protocol::{self, Found, Op},
-    rights,
+    read_only, rights,
     socket::query,
     topology::{Answer, Masters, Node},
     wakeups::{Grant, Listener, POLL, Wakeups},
@@ -370,12 +370,26 @@ impl Session for RedisSession {
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        protocol::stored(self.run(Op::Read(name.to_owned())).await?.0)
+        if !self.config.is_read_only() {
+            return protocol::stored(self.run(Op::Read(name.to_owned())).await?.0);
+        }
+        let read = async {
+            let link = self.masters.of(name)?.master.link().await?;
+            link.request(self.config.timeouts.request, read_only::read(&self.config, &link, name))
+                .await
+        };
+        read.await.inspect_err(|_| self.masters.refresh_soon())
     }
 
     async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
         let (id, changed) = self.wakeups.watch(name)?;
-        let (reply, link) = self.run(Op::Watch(name.to_owned(), id)).await?;
+        let (reply, link) = match self.run(Op::Watch(name.to_owned(), id)).await {
+            // Signing up for messages is a write.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Ok(Box::pin(sleep(POLL)));
+            }
+            signed_up => signed_up?,
+        };
         let look_again = Duration::from_millis(protocol::number(&reply)?);
         let look_again = if link.deafness.is_none() { look_again } else { look_again.min(POLL) };
         Ok(Box::pin(async move {

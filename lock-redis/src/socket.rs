@@ -14,7 +14,10 @@ use redis::{
 };
 use tokio::net::TcpStream;
 
-use crate::{config::Config, error::classify};
+use crate::{
+    config::Config,
+    error::{classify, classify_greeting},
+};
 
 /// How to log in.
 pub(crate) struct Login<'a> {
@@ -53,12 +56,17 @@ pub(crate) async fn open_with(
     options: AsyncConnectionConfig,
 ) -> Result<Opened> {
     let (resp2, resp3) = (ProtocolVersion::RESP2, ProtocolVersion::RESP3);
-    match connect(endpoint, login, resp3, options).await {
+    let opened = match connect(endpoint, login, resp3, options).await {
         Err(error) if error.kind() == ErrorKind::Unsupported => {
-            connect(endpoint, login, resp2, AsyncConnectionConfig::new()).await
+            connect(endpoint, login, resp2, AsyncConnectionConfig::new()).await?
         }
-        connected => connected,
+        connected => connected?,
+    };
+    // The crate would do this too, but drop the code of a refusal, such as BUSY.
+    if login.db != 0 {
+        query::<()>(opened.redis.clone(), &["SELECT", &login.db.to_string()]).await?;
     }
+    Ok(opened)
 }
 
 async fn connect(
@@ -82,7 +90,7 @@ async fn connect(
     let (settings, local) =
         (client.get_connection_info().redis_settings(), stream.local_addr().ok());
     let opened = MultiplexedConnection::new_with_config(settings, stream, options).await;
-    let (redis, running) = opened.map_err(classify)?;
+    let (redis, running) = opened.map_err(classify_greeting)?;
     endpoint.spawn(running);
     Ok(Opened { redis, protocol, local })
 }
@@ -113,10 +121,8 @@ impl AsyncDNSResolver for Resolved {
 }
 
 fn client(endpoint: &Endpoint, login: &Login<'_>, protocol: ProtocolVersion) -> Result<Client> {
-    let mut settings = RedisConnectionInfo::default()
-        .set_protocol(protocol)
-        .set_db(login.db.into())
-        .set_skip_set_lib_name();
+    let mut settings =
+        RedisConnectionInfo::default().set_protocol(protocol).set_skip_set_lib_name();
     if let Some(Credentials { user, password, .. }) = &login.credentials {
         settings = settings
             .set_username(if user.is_empty() { "default" } else { user })

@@ -4,7 +4,12 @@
 #![cfg(any(feature = "postgres", feature = "mysql", feature = "sqlite"))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+#[cfg(all(feature = "sqlite", not(target_os = "linux")))]
+compile_error!("the feature `sqlite` needs Linux, for its clock and its file locks");
+
 mod config;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod keys;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod link;
 #[cfg(feature = "mysql")]
@@ -12,8 +17,9 @@ mod mysql;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod protocol;
+mod read_only;
 mod recovery;
-#[cfg(feature = "sqlite")]
+#[cfg(all(feature = "sqlite", target_os = "linux"))]
 mod sqlite;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod ssl_mode;
@@ -24,5 +30,5 @@ mod store;
 pub use mysql::MySqlBackend;
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresBackend;
-#[cfg(feature = "sqlite")]
+#[cfg(all(feature = "sqlite", target_os = "linux"))]
 pub use sqlite::SqliteBackend;

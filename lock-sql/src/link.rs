@@ -1,5 +1,7 @@
 //! How a connection to a database server is kept and given up.
 
+use std::time::Duration;
+
 use lock_core::{
     ErrorKind, Result,
     driver::{
@@ -15,6 +17,12 @@ pub(crate) fn reconnector<T>(hosts: &[Host], settings: &Settings) -> Reconnector
     // Logging in to a database takes several round trips more than on the other backends.
     timeouts.renewal = (timeouts.renewal * 2).min(timeouts.request);
     Reconnector::new(hosts, timeouts)
+}
+
+/// How long a statement may wait for someone else's transaction. The server gives up before the client
+/// would, so that the error tells why, and no request of a client that has died stays behind.
+pub(crate) fn lock_wait(settings: &Settings) -> Duration {
+    Timeouts::new(settings, settings.ttl).store_call() * 2 / 3
 }
 
 /// Awaits `request`, and closes the connection unless the server answers it. That includes a request

@@ -45,10 +45,25 @@ pub(crate) struct Dialect {
 #[derive(Clone)]
 pub(crate) enum Op {
     Read(String),
-    List(String),
-    Insert { key: String, value: String },
-    Update { key: String, value: String, version: u64 },
-    Delete { key: String, version: u64 },
+    /// The keys that start with `prefix`, in order from `from`, and at most `limit` of them.
+    List {
+        prefix: String,
+        from: String,
+        limit: Option<usize>,
+    },
+    Insert {
+        key: String,
+        value: String,
+    },
+    Update {
+        key: String,
+        value: String,
+        version: u64,
+    },
+    Delete {
+        key: String,
+        version: u64,
+    },
 }
 
 #[derive(Clone)]
@@ -98,6 +113,9 @@ pub(crate) struct Table {
     pub(crate) dialect: &'static Dialect,
     /// The statements that start a transaction in which each statement sees all that has committed.
     pub(crate) begin: Vec<String>,
+    /// On PostgreSQL, the schemas to prefer for a new table.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
+    pub(crate) search_path: Option<String>,
 }
 
 impl Op {
@@ -106,7 +124,7 @@ impl Op {
             Self::Insert { key, .. } | Self::Update { key, .. } | Self::Delete { key, .. } => {
                 Some(key)
             }
-            Self::Read(_) | Self::List(_) => None,
+            Self::Read(_) | Self::List { .. } => None,
         }
     }
 }
@@ -129,10 +147,12 @@ impl Table {
         let reads = one_of(ops.iter().filter_map(read));
         let reading = reads.map(|keys| script.push(self.select(keys)));
         for (index, op) in ops.iter().enumerate() {
-            if let Op::List(prefix) = op {
+            if let Op::List { prefix, from, limit } = op {
                 // `~` sorts after every byte that a key has.
-                let range = [Value::text(prefix), Value::Text(format!("{prefix}~"))];
-                let condition = Statement::new("name >= ? AND name < ?".to_owned(), range);
+                let range = [Value::text(prefix.max(from)), Value::Text(format!("{prefix}~"))];
+                let order =
+                    limit.map_or(String::new(), |rows| format!(" ORDER BY name LIMIT {rows}"));
+                let condition = Statement::new(format!("name >= ? AND name < ?{order}"), range);
                 script.places[index] = script.push(self.select(condition));
             } else if let (Op::Read(_), Some(reading)) = (op, reading) {
                 script.places[index] = reading;
@@ -198,7 +218,7 @@ impl Table {
                 format!("DELETE FROM {table} WHERE name = ? AND version = ?"),
                 [Value::text(key), Value::Number(*version)],
             )),
-            Op::Read(_) | Op::List(_) => None,
+            Op::Read(_) | Op::List { .. } => None,
         }
     }
 
@@ -254,7 +274,7 @@ impl Script<'_> {
                         read.get(key).map(|row| item(row)).into_iter().collect::<Option<_>>()?,
                     )
                 }
-                Op::List(_) => {
+                Op::List { .. } => {
                     Outcome::Items(reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?)
                 }
                 _ if reply.affected == 0 => Outcome::Swapped(None),
@@ -270,7 +290,10 @@ impl Script<'_> {
 fn item(row: &[String]) -> Option<(String, Item)> {
     let [key, value, version, written, now] = row else { return None };
     let time = |micros: &String| micros.parse().ok().map(Duration::from_micros);
-    Some((key.clone(), Item::new(value.clone(), version.clone(), time(written)?, time(now)?)))
+    // A row with a bad time becomes a record that cannot be read, which harms no other.
+    let (value, written) =
+        time(written).map(|written| (value.clone(), written)).unwrap_or_default();
+    Some((key.clone(), Item::new(value, version.clone(), written, time(now)?)))
 }
 
 /// [`Dialect::raise_existing`] in PostgreSQL and SQLite.

@@ -1,13 +1,13 @@
 //! The databases' own TLS settings, merged with the common ones.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{LockUrl, Tls},
 };
 
-use crate::config::invalid;
+use crate::{config::invalid, keys::Values};
 
 /// In the order of their strength.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,44 +22,33 @@ pub(crate) enum SslMode {
     VerifyFull,
 }
 
-/// What a database's own client takes from its environment where the URL is silent.
-#[derive(Default)]
-pub(crate) struct Defaults {
-    pub(crate) mode: Option<String>,
-    /// A file, or `system`.
-    pub(crate) authority: Option<String>,
-}
-
-pub(crate) fn parse(url: &LockUrl, defaults: &Defaults) -> Result<(SslMode, Tls)> {
-    let any_of = |keys: &[&str]| keys.iter().find_map(|key| url.setting(key));
+pub(crate) fn parse(url: &LockUrl, values: &Values) -> Result<(SslMode, Tls)> {
     let mut tls = url.tls().cloned().unwrap_or_default();
-    let ca = any_of(&["sslrootcert", "ssl-root-cert", "ssl-ca", "sslca"]);
-    tls.ca = tls.ca.or(ca.filter(|ca| *ca != "system").map(PathBuf::from));
     // The common TLS settings mean the same on every backend, whatever the environment says.
-    let default_ca = defaults.authority.as_deref().filter(|_| ca.is_none() && url.tls().is_none());
+    let default = |key| values.default(key).filter(|_| url.tls().is_none());
+    let ca = values.in_url("sslrootcert");
+    tls.ca = tls.ca.or(ca.filter(|ca| *ca != "system").map(PathBuf::from));
+    let default_ca = default("sslrootcert").filter(|_| ca.is_none());
     let trusts_system = ca.or(default_ca) == Some("system");
-    match (any_of(&["sslcert", "ssl-cert"]), any_of(&["sslkey", "ssl-key"])) {
-        (Some(cert), Some(key)) => tls.identity = Some((cert.into(), key.into())),
-        (None, None) => {}
-        _ => return Err(invalid("a client certificate needs both sslcert and sslkey")),
-    }
+    tls.identity = identity(values, default)?.or(tls.identity);
 
     let asks_for_tls = url.tls().is_some() || trusts_system;
-    let named =
-        any_of(&["sslmode", "ssl-mode"]).or(defaults.mode.as_deref().filter(|_| !asks_for_tls));
-    let mode = match named.map(|mode| mode.to_ascii_lowercase().replace('_', "-")).as_deref() {
-        None if tls.unverified => SslMode::Require,
-        None if asks_for_tls => SslMode::VerifyFull,
-        Some("disable" | "disabled") => SslMode::Disable,
-        None | Some("allow" | "prefer" | "preferred") => SslMode::Prefer,
-        Some("require" | "required") => SslMode::Require,
-        Some("verify-ca") => SslMode::VerifyCa,
-        Some("verify-full" | "verify-identity") => SslMode::VerifyFull,
-        Some(other) => {
-            return Err(invalid(format!(
-                "{other:?} is no sslmode; use disable, prefer, require, verify-ca or verify-full"
-            )));
+    let implied = if tls.unverified { SslMode::Require } else { SslMode::VerifyFull };
+    let named = values.in_url("sslmode").map(mode_called).transpose()?;
+    let named = named.or(asks_for_tls.then_some(implied));
+    let switched = mode_of_switches(url, values)?;
+    if named.zip(switched).is_some_and(|(one, other)| {
+        one.min(other) < SslMode::Require && one.max(other) >= SslMode::Require
+    }) {
+        return Err(invalid("sslmode contradicts another TLS setting"));
+    }
+    let mode = match (named.max(switched), default("sslmode")) {
+        (Some(mode), _) => mode,
+        (None, Some(mode)) => mode_called(mode)?,
+        (None, None) if default("requiressl").is_some_and(|flag| flag.starts_with('1')) => {
+            SslMode::Require
         }
+        (None, None) => SslMode::Prefer,
     };
     if trusts_system && mode < SslMode::VerifyFull {
         return Err(invalid(
@@ -91,4 +80,73 @@ pub(crate) fn parse(url: &LockUrl, defaults: &Defaults) -> Result<(SslMode, Tls)
             format!("{url}: this build has no TLS; enable the `tls` feature"),
         )),
     }
+}
+
+/// The client's certificate and key. As for psql, a default certificate counts only if it exists.
+fn identity<'a>(
+    values: &'a Values,
+    default: impl Fn(&'static str) -> Option<&'a str>,
+) -> Result<Option<(PathBuf, PathBuf)>> {
+    let cert =
+        values.in_url("sslcert").or(default("sslcert").filter(|file| Path::new(file).exists()));
+    match (cert, values.in_url("sslkey").or(cert.and(default("sslkey")))) {
+        _ if values.get("sslcertmode") == Some("disable") => Ok(None),
+        (Some(cert), Some(key)) => Ok(Some((cert.into(), key.into()))),
+        (None, None) => Ok(None),
+        _ => Err(invalid("a client certificate needs both sslcert and sslkey")),
+    }
+}
+
+fn mode_called(name: &str) -> Result<SslMode> {
+    Ok(match &*name.to_ascii_lowercase().replace('_', "-") {
+        "disable" | "disabled" => SslMode::Disable,
+        "allow" | "prefer" | "preferred" => SslMode::Prefer,
+        "require" | "required" | "no-verify" | "trust" => SslMode::Require,
+        "verify-ca" => SslMode::VerifyCa,
+        "verify-full" | "verify-identity" => SslMode::VerifyFull,
+        other => {
+            return Err(invalid(format!(
+                "{other:?} is no sslmode; use disable, prefer, require, verify-ca or verify-full"
+            )));
+        }
+    })
+}
+
+/// The strongest mode that the frameworks' own TLS settings ask for.
+fn mode_of_switches(url: &LockUrl, values: &Values) -> Result<Option<SslMode>> {
+    // To psql and to MySQL's JDBC driver, a switch that is on means any certificate. Other clients
+    // verify, unless they are told more.
+    let is_told_more =
+        ["sslmode", "sslfactory", "sslaccept"].iter().any(|key| values.in_url(key).is_some());
+    let is_lax = is_told_more || matches!(url.scheme(), "postgres" | "postgresql" | "jdbc:mysql");
+    let on = if is_lax { SslMode::Require } else { SslMode::VerifyFull };
+    let mut strongest = None;
+    for key in [
+        "ssl",
+        "usessl",
+        "requiressl",
+        "sslaccept",
+        "verifyservercertificate",
+        "ssl_verify_identity",
+    ] {
+        let Some(value) = values.in_url(key) else { continue };
+        let mode = match (key, &*value.to_ascii_lowercase().replace(' ', "")) {
+            ("ssl" | "usessl", "true" | "1") => on,
+            ("ssl" | "usessl", "false" | "0") => SslMode::Disable,
+            (_, "false" | "0") => continue,
+            ("requiressl", "true" | "1")
+            | ("sslaccept", "accept_invalid_certs")
+            | ("ssl", r#"{"rejectunauthorized":false}"#) => SslMode::Require,
+            ("verifyservercertificate", "true" | "1") => SslMode::VerifyCa,
+            ("ssl_verify_identity", "true" | "1")
+            | ("sslaccept", "strict")
+            | ("ssl", r#"{"rejectunauthorized":true}"#) => SslMode::VerifyFull,
+            ("ssl", name) if !name.starts_with('{') => mode_called(name)?,
+            _ => {
+                return Err(invalid(format!("this value of {key} is not understood; use sslmode")));
+            }
+        };
+        strongest = strongest.max(Some(mode));
+    }
+    Ok(strongest)
 }

@@ -11,12 +11,14 @@ use lock_core::{
         recovery::Gate,
         util::{Batcher, Timeouts},
     },
-    store::{Item, Store, StoreDriver},
+    store::{Item, Page, Store, StoreDriver},
 };
 use tokio::{sync::OnceCell, time::Instant};
 
 use crate::{
+    config::invalid,
     protocol::{MARKS, Op, Outcome, Reply, Table, malformed},
+    read_only,
     recovery::Recovery,
     statement::Statement,
 };
@@ -29,9 +31,9 @@ pub(crate) trait Database: Send + Sync + 'static {
     /// Runs the statements in order, and replies to each. After an error no transaction is open.
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure>;
 
-    /// The table that every user means by this one.
-    async fn find(&self, table: &Table) -> Result<Table> {
-        Ok(table.clone())
+    /// The table that every user means by this one, unless it is known not to exist.
+    async fn find(&self, table: &Table) -> Result<Option<Table>> {
+        Ok(Some(table.clone()))
     }
 
     /// Closes the connection, so that the next request makes another.
@@ -74,10 +76,16 @@ pub(crate) fn driver<D: Database, const N: usize>(
 ) -> StoreDriver {
     let (gate, timeouts) =
         (Gate::new(settings, None).map(Arc::new), Timeouts::new(settings, settings.ttl));
+    let is_read_only = settings.read_only;
     StoreDriver::new(settings, move || {
         let databases = connect().map(|database| Arc::new(database) as Arc<dyn Database>);
         let recovery = gate.clone().map(|gate| Recovery::new(gate, databases.to_vec(), timeouts));
-        let session = Arc::new(Session { named: table.clone(), table: OnceCell::new(), recovery });
+        let session = Arc::new(Session {
+            named: table.clone(),
+            table: OnceCell::new(),
+            recovery,
+            is_read_only,
+        });
         let renewals =
             databases.get(1).map(|database| Arc::new(SqlStore::new(&session, database, true)) as _);
         SqlStore { renewals, ..SqlStore::new(&session, &databases[0], false) }
@@ -91,12 +99,13 @@ struct Session {
     /// Set once it has been found and reviewed. No write comes before that.
     table: OnceCell<Table>,
     recovery: Option<Recovery>,
+    is_read_only: bool,
 }
 
 impl Session {
     async fn table(&self, database: &Arc<dyn Database>) -> Result<&Table> {
         let find = async || {
-            let table = database.find(&self.named).await?;
+            let table = find_or_make(&**database, &self.named).await?;
             if let Some(recovery) = &self.recovery {
                 recovery.review(database, &table, (&[], &[])).await?;
                 recovery.expect_one_primary(&**database, &table).await?;
@@ -114,6 +123,9 @@ impl Session {
         mark: u8,
         renews: bool,
     ) -> Result<Vec<Outcome>> {
+        if self.is_read_only {
+            return Box::pin(read_only::run(&**database, &self.named, &self.table, ops)).await;
+        }
         let table = self.table(database).await?;
         let mut script = table.script(ops, mark, self.recovery.as_ref().map_or(0, Recovery::floor));
         let Some(recovery) = &self.recovery else {
@@ -169,6 +181,16 @@ impl SqlStore {
     }
 }
 
+async fn find_or_make(database: &dyn Database, named: &Table) -> Result<Table> {
+    if let Some(table) = database.find(named).await? {
+        return Ok(table);
+    }
+    let created = database.run(&(named.dialect.create)(named)).await;
+    created.map_err(|failure| with_cure(failure.error, named))?;
+    let missing = || invalid(format!("{} is not a table; name another with table=", named.name));
+    database.find(named).await?.ok_or_else(missing)
+}
+
 /// Runs `statements`, and makes the table first if it is missing.
 pub(crate) async fn run_on_table(
     database: &dyn Database,
@@ -193,7 +215,7 @@ pub(crate) async fn run_on_table(
 }
 
 /// Adds to a refusal the statements that an administrator can run.
-pub(crate) fn with_cure(error: Error, table: &Table) -> Error {
+fn with_cure(error: Error, table: &Table) -> Error {
     if error.kind() != ErrorKind::PermissionDenied || !error.to_string().contains(" denied ") {
         return error;
     }
@@ -242,7 +264,14 @@ impl Store for SqlStore {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>> {
-        self.items(Op::List(prefix.to_owned())).await
+        self.items(Op::List { prefix: prefix.to_owned(), from: String::new(), limit: None }).await
+    }
+
+    async fn list_page(&self, prefix: &str, from: &str, limit: usize) -> Result<Page> {
+        let (prefix, from) = (prefix.to_owned(), from.to_owned());
+        let mut items = self.items(Op::List { prefix, from, limit: Some(limit + 1) }).await?;
+        let next = if items.len() > limit { items.pop() } else { None };
+        Ok(Page { items, next: next.map(|(key, _)| key).unwrap_or_default() })
     }
 
     fn versions_rise(&self) -> bool {

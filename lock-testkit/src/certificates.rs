@@ -1,7 +1,9 @@
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, process::Command};
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tempfile::TempDir;
+
+use crate::output_of;
 
 /// A new authority, and a server and a client certificate from it, for 127.0.0.1 only.
 #[derive(Debug)]
@@ -43,6 +45,21 @@ impl Certificates {
         let certificates = Self::generate();
         for (from, to) in [("ca.crt", "server.crt"), ("ca.key", "server.key")] {
             fs::copy(certificates.file(from), certificates.file(to)).unwrap();
+        }
+        certificates
+    }
+
+    /// As [`Self::generate`], but the server's certificate is X.509 version 1, as PostgreSQL's manual
+    /// has `openssl` before 3.2 make it.
+    pub fn generate_version_1() -> Self {
+        let certificates = Self::generate();
+        for arguments in [
+            "req -new -key server.key -subj /CN=127.0.0.1 -out server.csr",
+            "x509 -req -in server.csr -CA ca.crt -CAkey ca.key -CAcreateserial -out server.crt",
+        ] {
+            output_of(
+                Command::new("openssl").args(arguments.split(' ')).current_dir(&certificates.0),
+            );
         }
         certificates
     }

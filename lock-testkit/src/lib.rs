@@ -189,6 +189,8 @@ macro_rules! faults_on {
     ($lock:ty, $site:expr, $own_site:expr) => {
         $crate::tests!($lock, $site, faults::link:
             black_holed_holder_loses_before_the_next_grant
+            holder_that_hears_nothing_lets_go
+            far_client_is_not_starved_by_short_lived_near_ones
             guard_does_not_outlive_a_ttl_without_an_answer
             waiter_whose_session_expired_is_never_granted
             outage_costs_neither_lock_nor_place

@@ -59,14 +59,23 @@ impl Tree {
         Ok(removed)
     }
 
-    /// A container may be empty, or have only keeps that have run out, so each is looked into.
     pub(crate) async fn names(&self, zk: &Client, prefix: &str) -> Result<Vec<String>> {
         zk.sync("/").await?;
-        let mut candidates = match zk.list_children(&self.root).await {
-            Err(Error::NoNode) => Vec::new(),
-            names => names?,
-        };
+        let mut candidates = self.containers(zk).await?;
         candidates.retain(|name| name.starts_with(prefix));
+        self.in_use(zk, &candidates).await
+    }
+
+    /// The names that have a container.
+    pub(crate) async fn containers(&self, zk: &Client) -> Result<Vec<String>> {
+        match zk.list_children(&self.root).await {
+            Err(Error::NoNode) => Ok(Vec::new()),
+            names => names,
+        }
+    }
+
+    /// Those of `candidates` that have entries. It removes the keeps that have run out.
+    pub(crate) async fn in_use(&self, zk: &Client, candidates: &[String]) -> Result<Vec<String>> {
         let mut names = Vec::new();
         for chunk in candidates.chunks(OPS_PER_MULTI) {
             let mut reader = zk.new_multi_reader();

@@ -4,7 +4,7 @@
 //! Its data is the entry's record, with `seq=<sequence> keep=<milliseconds>` added to the first
 //! line. The time counts from the node's last change.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::future::try_join_all;
 use lock_core::driver::{Entry, Place, Stored};
@@ -161,11 +161,11 @@ impl Tree {
             return Ok(Vec::new());
         }
         let now = server_time(zk, self).await?;
-        try_join_all(paths.iter().map(|path| read(zk, path, now))).await
+        try_join_all(paths.iter().map(|path| read(zk, path, now, !self.is_read_only))).await
     }
 }
 
-async fn read(zk: &Client, path: &str, now: i64) -> Result<Option<Keep>> {
+async fn read(zk: &Client, path: &str, now: i64, may_remove: bool) -> Result<Option<Keep>> {
     loop {
         let (data, stat) = match zk.get_data(path).await {
             Err(Error::NoNode) => return Ok(None),
@@ -177,6 +177,9 @@ async fn read(zk: &Client, path: &str, now: i64) -> Result<Option<Keep>> {
         {
             let left = Duration::from_millis(left).min(Duration::from_secs(u32::MAX.into()));
             return Ok(Some(Keep { record, sequence, version: stat.version, left }));
+        }
+        if !may_remove {
+            return Ok(None);
         }
         match zk.delete(path, Some(stat.version)).await {
             Ok(()) | Err(Error::NoNode) => return Ok(None),
@@ -194,7 +197,11 @@ async fn server_time(zk: &Client, tree: &Tree) -> Result<i64> {
     let _deleted = zk.delete(&path, None).await;
     match created.await {
         Ok((stat, _)) => Ok(stat.ctime),
-        // The keeps have gone with the namespace, or this user may only read. Nothing has run out.
+        // This client removes nothing and is granted nothing, so its own clock will do.
+        Err(Error::NoAuth) if tree.is_read_only => {
+            Ok(UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64)
+        }
+        // The keeps have gone with the namespace, or this user may not create. Nothing has run out.
         Err(Error::NoNode | Error::NoAuth) => Ok(0),
         Err(error) => Err(error),
     }

@@ -14,6 +14,7 @@ mod names;
 mod protocol;
 mod reader;
 mod session;
+mod sweep;
 mod tree;
 
 use std::sync::Arc;

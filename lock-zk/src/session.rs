@@ -24,6 +24,7 @@ use crate::{
     names::Usage,
     protocol::{self, Change, Created, OPS_PER_MULTI, Verdict},
     reader::QueueReader,
+    sweep::Sweeper,
     tree::Tree,
 };
 
@@ -58,7 +59,8 @@ impl Driver for ZkDriver {
             Containers { server: server.clone(), tree: tree.clone(), names: Arc::default() };
         let (name_is_idle, idle_names) = mpsc::channel(1);
         spawn(containers.clone().remove_in_time(idle_names));
-        Ok(Arc::new(ZkSession { server, tree, joins, leaves, containers, name_is_idle }))
+        let sweeper = Sweeper::new(server.clone(), tree.clone());
+        Ok(Arc::new(ZkSession { server, tree, joins, leaves, containers, name_is_idle, sweeper }))
     }
 }
 
@@ -88,6 +90,7 @@ struct ZkSession {
     leaves: Batcher<String, bool>,
     containers: Containers,
     name_is_idle: mpsc::Sender<()>,
+    sweeper: Arc<Sweeper>,
 }
 
 impl ZkSession {
@@ -186,6 +189,7 @@ impl Session for ZkSession {
     }
 
     async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
+        self.sweeper.note_join();
         let usage = self.containers.names.lock().add(
             entry.name(),
             entry.id(),
@@ -268,6 +272,7 @@ impl Session for ZkSession {
                 _ => drop(zk.delete(&path, None)),
             }
         }
+        self.sweeper.sweep_if_due();
         let mut renewal = Renewal::new(proven);
         renewal.gone.extend(
             roster.placed().map(|(entry, _)| entry.id()).filter(|id| !present.contains(id)),
@@ -324,7 +329,7 @@ impl Session for ZkSession {
     }
 
     async fn close(&self) -> Result<()> {
-        self.containers.remove(true).await;
+        tokio::join!(self.containers.remove(true), self.sweeper.sweep_before_closing());
         self.server.close().await
     }
 }

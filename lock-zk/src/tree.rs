@@ -16,6 +16,7 @@ pub(crate) struct Tree {
     pub(crate) root: String,
     /// Whether the nodes are closed to clients with other credentials.
     is_private: bool,
+    pub(crate) is_read_only: bool,
 }
 
 impl Tree {
@@ -30,7 +31,7 @@ impl Tree {
             root = format!("{root}/{node}");
             ancestors.push((root.clone(), mode));
         }
-        Self { ancestors, root, is_private }
+        Self { ancestors, root, is_private, is_read_only: config.settings.read_only }
     }
 
     pub(crate) fn acls(&self) -> Acls<'static> {
@@ -61,7 +62,7 @@ impl Tree {
     /// Fails if the namespace is closed to this client. A private one is claimed if it is missing.
     pub(crate) async fn enter(&self, zk: &Client) -> Result<()> {
         match zk.get_data(&self.root).await {
-            Err(Error::NoNode) if self.is_private => {
+            Err(Error::NoNode) if self.is_private && !self.is_read_only => {
                 let failure = self.create_ancestors(zk).await;
                 zk.get_data(&self.root).await.map(drop).map_err(|error| failure.unwrap_or(error))
             }

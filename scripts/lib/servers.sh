@@ -16,7 +16,9 @@ debian_packages=(
   postgresql='/usr/lib/postgresql/*/bin/initdb'
   pgbouncer=/usr/sbin/pgbouncer
   mariadb-server-core=/usr/sbin/mariadbd
+  mariadb-server=/usr/lib/mysql/plugin/auth_ed25519.so
   mariadb-client-core=mariadb
+  openssl=openssl
   curl=curl
   faketime=faketime
   tmux=tmux
@@ -35,7 +37,7 @@ install_without_services() {
   before=$(ls /etc/init.d)
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
-  for service in etcd pgbouncer postgresql redis-server; do
+  for service in etcd mariadb pgbouncer postgresql redis-server; do
     if [[ -e /etc/init.d/$service ]] && ! grep -qx "$service" <<<"$before"; then
       # This disables the systemd unit too.
       update-rc.d "$service" disable

@@ -47,8 +47,10 @@ fn urls_are_taken_as_people_type_them() {
         ("etcd://u:p@https://h", "etcd://h:2379"),
         (" \"redis://h\"\r\n", "redis://h:6379"),
         ("'zk://h?ttl=3s'", "zk://h:2181"),
-        ("postgresql://u@a,b:1/db", "postgresql://a:5432,b:1/db"),
+        ("postgresql://u@a,b:1/db", "postgresql://a,b:1/db"),
         ("mariadb://u:p@h/db", "mariadb://h:3306/db"),
+        ("\u{feff}redis://h\r\n", "redis://h:6379"),
+        ("mysql://u:p@tcp(h:1)/db", "mysql://h:1/db"),
         ("sqlite:data/l.db", "sqlite://data/l.db"),
         ("kubernetes://shop", "kubernetes://shop"),
     ] {
@@ -104,7 +106,8 @@ fn errors_name_the_cause() {
         ("redis+cluster://h/1", "unexpected path"),
         ("etcd://h/x", "?namespace="),
         ("memory://h", "takes no host"),
-        ("etcd://h?tll=3s", "unknown setting \"tll\""),
+        ("etcd://h?tll=3s", "unknown setting \"tll\"; did you mean ttl?"),
+        ("redis://h?colour=red", "replicas, recovery_wait"),
         ("etcd://h?ttl=10", "\"ttl=10\": expected a duration with a unit"),
         ("etcd://h?ttl=10M", "minutes or months"),
         ("redis://h?recovery_wait=1M", "minutes or months"),
@@ -119,7 +122,7 @@ fn errors_name_the_cause() {
         ("etcd://h?thread=main", "own or runtime"),
         ("etcd://h?recovery_wait=1s", "unknown setting"),
         ("redis://h?recovery_wait=15", "expected a duration with a unit"),
-        ("redis://h?recovery_weight=15s", "replicas, recovery_wait"),
+        ("redis://h?recovery_wiat=15s", "did you mean recovery_wait?"),
         ("rediss://h?tls=false", "contradicts"),
         ("redis://h/1?db=2", "database once"),
         ("redis://:a@h?password=b", "password is given twice"),
@@ -131,6 +134,26 @@ fn errors_name_the_cause() {
         let error = parse(url).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput, "{url}");
         assert!(error.to_string().contains(cause), "{url}: {error}");
+    }
+}
+
+#[test]
+fn database_setting_that_cannot_be_honoured_or_is_misspelt_is_refused() {
+    for (url, cause) in [
+        ("postgres://h/d?gssencmode=require", "gssencmode bears on security"),
+        ("postgres://h/d?require_auth=scram-sha-256", "require_auth bears on security"),
+        ("postgres://h/d?sslpassword=hunter2", "sslpassword bears on security"),
+        ("postgres://h/d?scram_client_key=hunter2", "scram_client_key bears on security"),
+        ("jdbc:postgresql://h/d?sslfactory=my.Factory", "sslfactory bears on security"),
+        ("postgres://h/d?ssl=true&sslmode=disable", "contradicts"),
+        ("postgres://h/d?sslmode=require&ssl-mode=disable", "the same setting"),
+        ("postgres://h/d?sslmod=require", "did you mean sslmode?"),
+        ("postgres://h/d?name_space=a", "did you mean namespace?"),
+        ("mysql://h/d?allowCleartextPasswords=true", "can honour only false"),
+        ("mysql://h/d?tabel=a", "did you mean table?"),
+    ] {
+        let error = url.parse::<Config>().unwrap_err().to_string();
+        assert!(error.contains(cause) && !error.contains("hunter2"), "{url}: {error}");
     }
 }
 

@@ -201,3 +201,16 @@ fn holder_and_waiter_survive_the_death_of_a_clusters_master() {
         assert!(granted(waiter).await.token() > token);
     });
 }
+
+#[test]
+fn full_server_ends_no_holder_that_wants_replicas() {
+    sentinel(1).run(async |kit| {
+        let (one, other) = (kit.client("replicas=1").await, kit.client("replicas=1").await);
+        let (holder, waiter) =
+            (one.lock("a").await.unwrap(), queued(&other, Request::new("a")).await);
+        kit.servers().cli(0, &["CONFIG", "SET", "maxmemory", "1"]);
+        is_renewed(&holder).await;
+        holder.release().await.unwrap();
+        granted(waiter).await.release().await.unwrap();
+    });
+}

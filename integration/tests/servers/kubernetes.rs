@@ -274,3 +274,78 @@ fn credential_program_is_run_again_after_an_outage_and_its_output_is_never_shown
         guard.release().await.unwrap();
     });
 }
+
+#[test]
+fn label_costs_neither_lock_nor_place() {
+    shared().run(async |kit| {
+        let label_all = |value: &str| {
+            let patch = json!({ "metadata": { "labels": { "team": value } } }).to_string();
+            for lease in leases(kit) {
+                let path = format!("{LEASES}/{}", lease["metadata"]["name"].as_str().unwrap());
+                let kind = "Content-Type: application/merge-patch+json";
+                kit.servers().cli(0, &[&path, "-XPATCH", "-H", kind, "--data-binary", &patch]);
+            }
+        };
+        let (one, other) = (kit.client("").await, kit.client("").await);
+        let holder = one.lock("a").await.unwrap();
+        label_all("shop");
+        let waiter = queued(&other, Request::new("a")).await;
+        label_all("billing");
+        lock_testkit::is_renewed(&holder).await;
+        eventually("the status has the holder's token", async || {
+            other.inspect("a").await.unwrap().holders()[0].token() == Some(holder.token())
+        })
+        .await;
+        let token = holder.token();
+        holder.release().await.unwrap();
+        assert!(granted(waiter).await.token() > token);
+    });
+}
+
+#[test]
+fn proxy_of_the_kubeconfig_is_used_and_no_secret_is_shown() {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
+        net::{TcpListener, TcpStream},
+    };
+
+    shared().run(async |kit| {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (proxy, server) = (listener.local_addr().unwrap(), kit.servers().addresses().remove(0));
+        tokio::spawn(async move {
+            while let Ok((mut client, _)) = listener.accept().await {
+                let mut head = Vec::new();
+                while !head.ends_with(b"\r\n\r\n")
+                    && let Ok(byte) = client.read_u8().await
+                {
+                    head.push(byte);
+                }
+                // This is `user:s3cret`.
+                if String::from_utf8_lossy(&head).contains("Basic dXNlcjpzM2NyZXQ=") {
+                    let mut server = TcpStream::connect(&server).await.unwrap();
+                    let _ = client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await;
+                    tokio::spawn(async move { copy_bidirectional(&mut client, &mut server).await });
+                }
+            }
+        });
+        let connect_with = async |from: &str, to: String| {
+            let (url, _proxies) = kit.servers().proxied();
+            let file = url.split_once("kubeconfig=").unwrap().1;
+            std::fs::write(file, std::fs::read_to_string(file).unwrap().replace(from, &to))
+                .unwrap();
+            kit.connect(format!("{url}&namespace={}", kit.namespace())).await
+        };
+        let through = |password| format!("proxy-url: 'http://user:{password}@{proxy}', server:");
+        // The server's own address is closed by then, so only the proxy leads there.
+        let client = connect_with("server:", through("s3cret")).await.unwrap();
+        client.lock("a").await.unwrap().release().await.unwrap();
+        for (from, to, cause) in [
+            ("server:", through("s3cret-old"), "through the proxy"),
+            ("server:", through("s3cret").replace("http:", "ftp:"), "proxy's URL"),
+            ("{token: app}", "s3cret".to_owned(), "malformed"),
+        ] {
+            let error = connect_with(from, to).await.unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("s3cret"), "{error}");
+        }
+    });
+}

@@ -166,6 +166,48 @@ fn digest_closes_the_nodes_to_strangers_under_a_chroot() {
 }
 
 #[test]
+fn far_short_jobs_remove_keeps_that_are_over() {
+    shared().run(async |kit| {
+        let (maker, zk) = (kit.client("").await, raw(kit.servers()).await);
+        drop(
+            maker
+                .acquire(Request::new("kept").with_keep_for(Duration::from_secs(1)))
+                .await
+                .unwrap(),
+        );
+        maker.close().await.unwrap();
+        let (far, proxy) = kit.proxied();
+        proxy.delay(Duration::from_millis(50));
+        eventually("the keep's node has gone", async || {
+            let job = far.client("").await;
+            job.lock("job").await.unwrap().release().await.unwrap();
+            job.close().await.unwrap();
+            let nodes = zk.list_children(&format!("/{}/kept", kit.namespace())).await;
+            nodes.map_or_else(|error| error == Error::NoNode, |nodes| nodes.is_empty())
+        })
+        .await;
+    });
+}
+
+#[test]
+fn read_only_client_sees_a_keep_end_without_the_right_to_change_anything() {
+    own().run(async |kit| {
+        let (maker, zk) = (kit.client("").await, raw(kit.servers()).await);
+        let _held = maker.lock("held").await.unwrap();
+        let kept = Request::new("kept").with_keep_for(Duration::from_secs(1));
+        maker.acquire(kept).await.unwrap().release().await.unwrap();
+        for node in ["", "/held", "/kept"] {
+            let path = format!("/{}{node}", kit.namespace());
+            zk.set_acl(&path, &Acls::anyone_read(), None).await.unwrap();
+        }
+        let viewer =
+            kit.url("").parse::<lock_any::Config>().unwrap().connect_read_only().await.unwrap();
+        eventually("the keep is over", async || viewer.list("").await.unwrap() == ["held"]).await;
+        assert_eq!(viewer.lock("other").await.unwrap_err().kind(), ErrorKind::Unsupported);
+    });
+}
+
+#[test]
 fn curator_and_we_exclude_each_other() {
     shared().run(async |kit| {
         let (client, path) = (kit.client("").await, format!("/{}/a", kit.namespace()));

@@ -5,13 +5,13 @@ use std::{ffi::OsString, time::Duration};
 use lock_any::Guard;
 use nix::{
     errno::Errno,
-    sys::signal::{Signal, Signal::*, killpg},
+    sys::signal::{Signal, Signal::*, kill, killpg},
     unistd::{Pid, getpgrp},
 };
 use tokio::{
     sync::mpsc::error::TryRecvError,
     task::spawn_blocking,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -114,6 +114,16 @@ impl Group {
             }
         }
         self.end
+    }
+
+    /// Whether the command has exited by itself. If it has gone, the report may still be on its way.
+    pub(super) async fn has_exited(&mut self) -> bool {
+        while self.poll().is_none() && kill(self.leader, None) == Err(Errno::ESRCH) {
+            if timeout(Duration::from_secs(1), self.next_report()).await.is_err() {
+                break;
+            }
+        }
+        matches!(self.end, Some(End::Exited(_)))
     }
 
     /// Waits for news of the command.

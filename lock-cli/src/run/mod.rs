@@ -212,7 +212,7 @@ async fn watch(
         let (end, left) = (group.poll(), guard.valid_for());
         // If the supervisor's time ran out while this process was stopped, it has killed the group.
         if !group.is_within_deadline() || left.is_zero() {
-            return Watched::Lost { exited: matches!(end, Some(End::Exited(_))) };
+            return Watched::Lost { exited: group.has_exited().await };
         }
         if let Some(end) = end {
             return Watched::Ended(end);
@@ -226,7 +226,14 @@ async fn watch(
             _ = ticks.tick() => group.tidy(),
             () = group.next_report() => {}
             _ = guard.lost() => {}
-            (signal, received) = signals.next() => group.forward(signal, received, grace / 2).await,
+            (signal, received) = signals.next() => {
+                // One that comes too late for the command is meant for `lockctl`, and ends `--min-hold`.
+                if group.has_exited().await {
+                    signals.put_back(signal, received);
+                } else {
+                    group.forward(signal, received, grace / 2).await;
+                }
+            }
         }
     }
 }

@@ -2,10 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, future::pending};
-use lock_any::{
-    Client, Config, DistributedLock, ErrorKind, Guard, Health, LockAdmin, Request, Result,
-};
+use lock_any::{Client, Config, DistributedLock, ErrorKind, Guard, LockAdmin, Request, Result};
 
 use super::{outcome::Outcome, progress, signals::Signals};
 use crate::{arguments::Claim, failure::Failure, text};
@@ -19,16 +16,16 @@ pub(super) async fn with_lock(
     hold: impl AsyncFnOnce(&Client, Guard, &mut Signals) -> Result<Outcome, Failure>,
 ) -> Result<Outcome, Failure> {
     let started = Instant::now();
-    let client = tokio::select! {
-        connected = connect(config, &request) => connected?,
-        signal = signals.interruption() => return Ok(Outcome::Interrupted(signal)),
-    };
+    let (client, has_waited) = (config.connect_lazy()?, request.timeout() != Some(Duration::ZERO));
     let granted = tokio::select! {
         granted = acquire(&client, request, started) => Ok(granted),
         signal = signals.interruption() => Err(signal),
         never = progress::show(&client, &claim.name) => match never {},
     };
     let was_granted = matches!(granted, Ok(Ok(_)));
+    // Whatever a server that is slow to answer still has of ours, it will expire.
+    let is_unreachable =
+        matches!(&granted, Ok(Err(error)) if error.kind() == ErrorKind::Unavailable);
     let outcome = match granted {
         Ok(Ok(guard)) => {
             if claim.verbose {
@@ -38,6 +35,9 @@ pub(super) async fn with_lock(
             hold(&client, guard, signals).await
         }
         Ok(Err(error)) if error.kind() == ErrorKind::Busy => {
+            if has_waited {
+                text::complain(&progress::who_holds(&client, &claim.name).await);
+            }
             if claim.verbose {
                 text::complain(&error.to_string());
             }
@@ -46,9 +46,15 @@ pub(super) async fn with_lock(
         Ok(Err(error)) => Err(error.into()),
         Err(signal) => Ok(Outcome::Interrupted(signal)),
     };
-    // Whatever a server that is slow to answer still has of ours, it will expire.
-    let closed = tokio::time::timeout(Duration::from_secs(1), client.close()).await;
-    let is_unconfirmed = was_granted && outcome.is_ok() && !matches!(closed, Ok(Ok(())));
+    let closed = if is_unreachable {
+        client.close_within(Duration::ZERO).await
+    } else if was_granted && outcome.is_ok() && client.last_failure().is_none() {
+        // This includes a sweep, which takes several round trips.
+        client.close().await
+    } else {
+        client.close_within(Duration::from_secs(1)).await
+    };
+    let is_unconfirmed = was_granted && outcome.is_ok() && closed.is_err();
     if let Some(failure) = client.last_failure().filter(|_| is_unconfirmed) {
         text::complain(&format!(
             "lock {:?} may stay taken until its TTL is over: {failure}",
@@ -58,38 +64,11 @@ pub(super) async fn with_lock(
     outcome
 }
 
-/// A server that is still starting gets the request's timeout, or else the client's.
-async fn connect(config: &Config, request: &Request) -> Result<Client> {
-    let Some(timeout) = request.timeout() else {
-        let client = config.connect_lazy()?;
-        tokio::select! {
-            biased;
-            () = is_connected(&client) => {}
-            // This ends with the request timeout, or at once if waiting is futile.
-            status = client.inspect(request.name()) => drop(status?),
-        }
-        return Ok(client);
-    };
-    // However short the timeout, a server that is up has the time to answer.
-    let start = Instant::now();
-    match config.connect_now().await {
-        Err(error) if error.kind() == ErrorKind::Unavailable && start.elapsed() < timeout => {
-            config.connect_lazy()
-        }
-        connected => connected,
-    }
-}
-
 /// The timeout counts from `started`. If a server that grants nothing yet has used it up, there is still
 /// one attempt.
 async fn acquire(client: &Client, request: Request, started: Instant) -> Result<Guard> {
+    client.until_connected(request.timeout()).await?;
     let Some(timeout) = request.timeout() else { return client.acquire(request).await };
     client.until_granting().await;
     client.acquire(request.with_timeout(timeout.saturating_sub(started.elapsed()))).await
-}
-
-async fn is_connected(client: &Client) {
-    if !client.health_changes().any(async |health| health == Health::Connected).await {
-        pending().await
-    }
 }

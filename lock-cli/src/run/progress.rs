@@ -7,7 +7,7 @@ use std::{
 };
 
 use lock_any::{Client, DistributedLock, Status};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::text;
 
@@ -59,6 +59,16 @@ async fn show_state(client: &Client, name: &str) -> Infallible {
         };
         line.set(&format!("waiting for {name}: {state}"));
         sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// For a wait that has timed out.
+pub(super) async fn who_holds(client: &Client, name: &str) -> String {
+    match timeout(Duration::from_secs(1), client.inspect(name)).await {
+        Ok(Ok(status)) if !status.holders().is_empty() => {
+            format!("gave up on lock {name:?}: {}", describe(&status))
+        }
+        _ => format!("gave up on lock {name:?}, which stayed taken"),
     }
 }
 

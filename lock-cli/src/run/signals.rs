@@ -11,7 +11,10 @@ const CAUGHT: [Signal; 11] = [
     SIGCHLD,
 ];
 
-pub(super) struct Signals(mpsc::UnboundedReceiver<(Signal, Instant)>);
+pub(super) struct Signals {
+    received: mpsc::UnboundedReceiver<(Signal, Instant)>,
+    put_back: Option<(Signal, Instant)>,
+}
 
 impl Signals {
     /// Must be called before any other thread starts, so that all inherit the mask.
@@ -21,21 +24,29 @@ impl Signals {
         let caught = SigSet::from_iter(CAUGHT);
         // With SIGTTOU blocked, a process in the background may take the terminal back.
         (caught | SIGTTOU).thread_block()?;
-        let (sender, signals) = mpsc::unbounded_channel();
+        let (sender, received) = mpsc::unbounded_channel();
         thread::spawn(move || {
             while let Ok(signal) = caught.wait()
                 && sender.send((signal, Instant::now())).is_ok()
             {}
         });
-        Ok(Self(signals))
+        Ok(Self { received, put_back: None })
     }
 
     /// The next signal, and when it was received.
     pub(super) async fn next(&mut self) -> (Signal, Instant) {
-        match self.0.recv().await {
+        if let Some(signal) = self.put_back.take() {
+            return signal;
+        }
+        match self.received.recv().await {
             Some(signal) => signal,
             None => std::future::pending().await,
         }
+    }
+
+    /// Has [`Self::next`] return this signal again.
+    pub(super) fn put_back(&mut self, signal: Signal, received: Instant) {
+        self.put_back = Some((signal, received));
     }
 
     /// Waits for a signal that would end a process, and lets Ctrl-Z act as usual meanwhile.

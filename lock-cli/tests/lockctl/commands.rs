@@ -49,7 +49,7 @@ async fn flags_mean_what_they_do_in_flock(kit: &Kit) {
     let start = Instant::now();
     let (code, said) = outcome(&mut lockctl(&url, "run -w 0.2 a", "exit 9"));
     assert!(
-        code == 75 && said.is_empty() || code == 69 && said.contains("in time"),
+        code == 75 && said.contains("gave up") || code == 69 && said.contains("in time"),
         "{code} {said}"
     );
     assert!(start.elapsed() >= Duration::from_millis(200));

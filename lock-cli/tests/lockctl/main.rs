@@ -3,7 +3,9 @@
 mod commands;
 mod endings;
 mod hosts;
+mod messages;
 mod psql;
+mod read_only;
 mod released;
 mod safety;
 mod terminal;

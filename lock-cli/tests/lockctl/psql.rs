@@ -1,6 +1,6 @@
-//! `lockctl` verifies a server wherever `psql` does, given the same URL and environment.
+//! `lockctl` connects, and verifies a server, wherever `psql` does, given the same URL and environment.
 
-use std::sync::Arc;
+use std::{fs::Permissions, os::unix::fs::PermissionsExt, sync::Arc};
 
 use lock_testkit::{Setup, support::Certificates};
 
@@ -55,8 +55,9 @@ fn is_verified_as_by_psql(ours: Certificates) {
             &[("SSL_CERT_FILE", wrong), ("HOME", right_home)],
             Some("certificate"),
         ),
-        (&common_right, &[("HOME", wrong_home), ("PGSERVICE", "shop")], None),
-        ("", &[("PGSERVICE", "shop")], Some("add sslmode")),
+        (&common_right, &[("HOME", wrong_home)], None),
+        ("", &[("PGSERVICE", "shop")], Some("is in none of")),
+        ("", &[("PGGSSENCMODE", "require")], Some("PGGSSENCMODE")),
         (verify_full, &[("HOME", right_home), ("PGSSLCRL", "/revoked.crl")], Some("revocation")),
     ];
     for (settings, environment, refusal) in cases {
@@ -67,4 +68,38 @@ fn is_verified_as_by_psql(ours: Certificates) {
         let is_expected = refusal.map_or(code == 0, |words| code != 0 && said.contains(words));
         assert!(is_expected, "{settings} with {environment:?}: {code} {said}");
     }
+}
+
+#[test]
+fn environment_and_files_are_read_as_by_psql() {
+    let (servers, home) = (Setup::new(Backend::Postgres).start(), TempDir::new().unwrap());
+    servers.cli(0, &[r"CREATE USER app PASSWORD 's3:c\ret'"]);
+    let port = servers.addresses()[0].replace("127.0.0.1:", "");
+    let list = |url: &str, environment: &[(&str, &str)]| {
+        let mut list = Command::new(LOCKCTL);
+        list.env_clear().env("HOME", home.path()).envs(environment.iter().copied());
+        let (code, said) = outcome(list.args(["list", "--url", &with_defaults(url)]));
+        assert!(!said.contains("s3"), "{said}");
+        (code, said)
+    };
+    let (url, by_port) = ("postgres://app@127.0.0.1/postgres", [("PGPORT", &*port)]);
+    assert_eq!(list(url, &by_port).0, 77);
+
+    let passwords = home.path().join(".pgpass");
+    let line = format!(r"127.0.0.1:{port}:*:app:s3\:c\\ret");
+    fs::write(&passwords, format!("\u{feff}# *:*:*:*:old\r\n*:1:*:*:old\r\n{line}\r\n*:*:*:*:old"))
+        .unwrap();
+    fs::set_permissions(&passwords, Permissions::from_mode(0o644)).unwrap();
+    assert!(list(url, &by_port).1.contains("chmod 600"));
+    fs::set_permissions(&passwords, Permissions::from_mode(0o600)).unwrap();
+    assert_eq!(list(url, &by_port).0, 0);
+    assert_eq!(list(&url.replace("0.1", &format!("0.1:{port}")), &[("PGPORT", "1")]).0, 0);
+
+    let services = format!(
+        "[other]\r\nport=1\r\n[shop]\r\n# ours\r\nhost=127.0.0.1\r\nport={port}\r\nuser=app\r\n\
+         dbname=postgres\r\n[typo]\r\npasword=s3"
+    );
+    fs::write(home.path().join(".pg_service.conf"), services).unwrap();
+    assert_eq!(list("postgres://", &[("PGSERVICE", "shop"), ("PGPORT", "1")]).0, 0);
+    assert!(list("postgres://?service=typo", &[]).1.contains("line 10"));
 }

@@ -11,6 +11,12 @@ pub trait Backend: Send + Sync + 'static {
     /// The schemes of its URLs, without `://`.
     fn schemes(&self) -> &[&str];
 
+    /// Whether it also takes a scheme that is not worth listing, such as a framework's spelling of one
+    /// of its own. `scheme` is in lower case.
+    fn has_alias(&self, _scheme: &str) -> bool {
+        false
+    }
+
     /// Its own URL keys, beside the common ones. Any other key is refused. The value of a key that
     /// ends in `password`, `secret` or `token` is kept out of messages.
     fn settings(&self) -> &[&str] {
@@ -62,7 +68,9 @@ pub fn parse_url<'a>(
     }
     let backend_of = |spelling: &str| {
         let is_spelled = |scheme: &&str| scheme.eq_ignore_ascii_case(spelling);
-        backends.iter().copied().find(|backend| backend.schemes().iter().any(is_spelled))
+        let mut all = backends.iter().copied();
+        let listed = all.clone().find(|backend| backend.schemes().iter().any(is_spelled));
+        listed.or_else(|| all.find(|backend| backend.has_alias(&spelling.to_ascii_lowercase())))
     };
     let names_a_file = |(spelling, _): &(&str, &str)| {
         let shape = |backend: &dyn Backend| backend.url_shape(&spelling.to_ascii_lowercase());
@@ -91,12 +99,15 @@ pub fn parse_url<'a>(
     Ok((backend, LockUrl::assemble(&syntax, rest, options, check)?))
 }
 
-/// The URL without the white space and quotes around it. Docker and some other readers of env files
-/// leave the quotes on a value.
+/// The URL without the white space, quotes and byte order mark around it. Docker and some other readers
+/// of env files leave the quotes on a value.
 pub fn trim_url(url: &str) -> &str {
-    let url = url.trim();
+    fn trim(text: &str) -> &str {
+        text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+    }
+    let url = trim(url);
     let within = |quote| url.strip_prefix(quote)?.strip_suffix(quote);
-    within('"').or(within('\'')).map_or(url, str::trim)
+    within('"').or(within('\'')).map_or(url, trim)
 }
 
 /// The driver to connect with.

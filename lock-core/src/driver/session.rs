@@ -20,6 +20,10 @@ pub trait Driver: Send + Sync + 'static {
     fn is_in_process(&self) -> bool {
         false
     }
+
+    /// Called last, and given little time. It stops the requests that the server would otherwise go on
+    /// with after the process has ended.
+    async fn shut_down(&self) {}
 }
 
 /// One client's presence on a server, over any number of connections. Its entries end with it.
@@ -144,4 +148,8 @@ pub trait Session: Send + Sync + 'static {
 
 pub(crate) fn cannot_keep() -> Error {
     Error::new(ErrorKind::Unsupported, "this backend cannot keep a hold past its holder (keep_for)")
+}
+
+pub(crate) fn only_looks() -> Error {
+    Error::new(ErrorKind::Unsupported, "this client is read-only")
 }

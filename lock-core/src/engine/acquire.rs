@@ -31,6 +31,7 @@ impl Engine {
     /// Nothing stays behind.
     pub async fn acquire(&self, request: Request) -> Result<Guard> {
         request.validate()?;
+        self.0.check_writable()?;
         let span = tracing::debug_span!("acquire", name = ?request.name, mode = %request.mode);
         let start = Instant::now();
         let grant = wait(&self.0, &request).instrument(span.clone()).await;

@@ -93,6 +93,7 @@ impl Engine {
     /// If the future is dropped, the holder may or may not have been removed.
     pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
         name::validate(name)?;
+        self.0.check_writable()?;
         // An attempt that went unanswered may be why the next one finds no holder.
         let (stored_name, in_doubt) = (name::escape(name), Arc::new(AtomicBool::new(false)));
         let revoke = move |open: Arc<OpenSession>| {
@@ -126,6 +127,7 @@ impl Engine {
     pub async fn extend(&self, name: &str, token: Token, keep_for: Duration) -> Result<bool> {
         name::validate(name)?;
         validate_keep(name, keep_for)?;
+        self.0.check_writable()?;
         let stored_name = name::escape(name);
         let extend = move |open: Arc<OpenSession>| {
             let name = stored_name.clone();

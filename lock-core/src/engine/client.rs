@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, Stream, stream};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{
     entry_task::{EntryTasks, panic_reason},
@@ -20,10 +20,12 @@ use crate::{
     Error, Health, Result,
     driver::{
         backend::{Backend, driver_for},
-        session::Driver,
+        session::{Driver, only_looks},
         util::{executor::Executor, runtime::ClientRuntime},
     },
+    error::Outlook,
     host::Process,
+    lease::FOREVER,
     system::watch,
     url::{LockUrl, Settings},
 };
@@ -51,8 +53,8 @@ pub(super) struct Client {
 }
 
 impl Engine {
-    /// Opens the first session, and waits until the server [grants](Self::until_granting). `server` stands in messages and logs, so it must not contain a
-    /// password.
+    /// Opens the first session, and waits until the server [grants](Self::until_granting). `server`
+    /// stands in messages and logs, so it must not contain a password.
     ///
     /// # Cancel safety
     ///
@@ -103,16 +105,27 @@ impl Engine {
     ///
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connected(self) -> Result<Self> {
-        self.0.started()?;
-        let limit = self.0.settings.request_timeout;
-        let outcome = match timeout(limit, self.0.sessions.first_attempt()).await {
-            Ok(outcome) => outcome,
-            Err(_) => Err(Error::unavailable(format!("no answer within {limit:?}"))),
-        };
-        match outcome {
-            Ok(()) => Ok(self),
-            Err(error) => Err(error.context(format_args!("cannot connect to {}", self.0.server))),
+        let outcome = self.until_connected(Some(Duration::ZERO)).await;
+        if outcome.is_err() {
+            let _ = self.close_within(Duration::ZERO).await;
         }
+        outcome.map(|()| self)
+    }
+
+    /// Waits for a [lazy](Self::connect_lazy) client's session, on behalf of a request with this
+    /// `timeout`. It fails at once if waiting is futile, as with a wrong password or certificate.
+    ///
+    /// A zero timeout is one attempt. Any other is stretched to two fifths of the request timeout for
+    /// the first attempt, so that a server which is up has the time to answer. Without a timeout, the
+    /// server has the request timeout to answer, and is then waited for while it refuses for now.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future has no effect.
+    pub async fn until_connected(&self, timeout: Option<Duration>) -> Result<()> {
+        self.0.started()?;
+        let outcome = self.0.until_connected(timeout.map(|timeout| timeout.min(FOREVER))).await;
+        outcome.map_err(|error| error.context(format_args!("cannot connect to {}", self.0.server)))
     }
 
     /// Waits for at most the TTL while a server that may have lost data grants nothing.
@@ -183,6 +196,21 @@ impl Engine {
             error.context(format!("some entries on {} are left to expire", self.0.server))
         })
     }
+
+    /// As [`close`](Self::close), for a process that is about to exit. After `limit` it leaves what the
+    /// server still has to expire, and takes at most 250 ms more to stop its requests.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once the future has been polled, closing goes on without it.
+    pub async fn close_within(&self, limit: Duration) -> Result<()> {
+        self.0.started()?;
+        if let Ok(outcome) = timeout(limit.min(FOREVER), self.close()).await {
+            return outcome;
+        }
+        self.0.sessions.shut_down().await;
+        Err(self.0.sessions.no_answer())
+    }
 }
 
 impl fmt::Debug for Engine {
@@ -217,6 +245,38 @@ impl Client {
             executor.spawn_task(session_task.run());
             Arc::new(EntryTasks { queues, sessions, executor, client: this_client() })
         }))
+    }
+
+    async fn until_connected(&self, limit: Option<Duration>) -> Result<()> {
+        let (sessions, request, start) =
+            (&self.sessions, self.settings.request_timeout, Instant::now());
+        let first = match limit {
+            None | Some(Duration::ZERO) => request,
+            Some(limit) => limit.max(request * 2 / 5),
+        };
+        let mut failure = match timeout(first, sessions.first_attempt()).await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(failure)) => failure,
+            Err(_) => Error::unavailable(format!("no answer within {first:?}")),
+        };
+        let mut give_up = start + limit.unwrap_or(request);
+        while failure.is_transient() && failure.outlook != Outlook::Lasting {
+            if limit.is_none() && failure.outlook == Outlook::Passing {
+                give_up = Instant::now() + request;
+            } else if Instant::now() >= give_up {
+                break;
+            }
+            match timeout_at(give_up, sessions.alive()).await {
+                Ok(alive) => return alive.map(drop),
+                Err(_) => failure = sessions.last_failure().unwrap_or(failure),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Fails if the client may only look.
+    pub(super) fn check_writable(&self) -> Result<()> {
+        if self.settings.read_only { Err(only_looks()) } else { Ok(()) }
     }
 
     /// Says which lock and server `error` is about.
@@ -273,6 +333,7 @@ impl SessionTask {
             never = self.sessions.keep_open() => match never {},
         }
         self.sessions.close(half).await;
+        self.sessions.shut_down().await;
         // Once every entry has left, a session that stays behind does no harm.
         if self.queues.is_empty() {
             self.sessions.check_leaves()

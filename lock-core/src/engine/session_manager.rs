@@ -22,6 +22,7 @@ use crate::{
         timing::{Backoff, renewal_interval},
         util::{executor::AbortOnDrop, runtime::is_time_simulated},
     },
+    error::Outlook,
     system::watch,
     telemetry,
     url::Settings,
@@ -32,13 +33,18 @@ const BRIEF_PAUSE: Duration = Duration::from_millis(100);
 /// No timer counts the time for which the host is suspended, so the deadline is looked at this often.
 const SUSPEND_CHECK: Duration = Duration::from_millis(200);
 
+/// The time for [`Driver::shut_down`].
+const SHUT_DOWN: Duration = Duration::from_millis(250);
+
+/// The newest session, or why the last attempt gave none; `None` until the first attempt has ended.
+type Current = Option<Result<Arc<OpenSession>>>;
+
 pub(super) struct SessionManager {
     driver: Box<dyn Driver>,
     /// For the log.
     server: Arc<str>,
     settings: Settings,
-    /// The newest session, or why the last attempt gave none; `None` until the first attempt has ended.
-    current: watch::Sender<Option<Result<Arc<OpenSession>>>>,
+    current: watch::Sender<Current>,
     health: watch::Sender<Health>,
     /// Counts the server's answers, to tell whether it still gives any.
     answers: AtomicU64,
@@ -211,8 +217,8 @@ impl SessionManager {
             }
             tracing::warn!(server = &*self.server, "the session has expired");
             self.set_health(Health::Disconnected);
-            let close =
-                close_abandoned(open.session.clone(), open.ttl, self.settings.request_timeout);
+            let (limit, successor) = (self.settings.request_timeout, self.current.subscribe());
+            let close = close_abandoned(open.session.clone(), open.ttl, limit, successor);
             closing_previous = Some(AbortOnDrop(tokio::spawn(close).abort_handle()));
             // Only a renewal resets the backoff, so sessions that die at birth come ever slower.
             backoff.pause().await;
@@ -224,6 +230,11 @@ impl SessionManager {
         if let Some(open) = self.latest() {
             let _ = timeout(limit, open.session.close()).await;
         }
+    }
+
+    /// See [`Driver::shut_down`].
+    pub(super) async fn shut_down(&self) {
+        let _ = timeout(SHUT_DOWN, self.driver.shut_down()).await;
     }
 
     /// No session follows. Those who wait for one get `error`.
@@ -325,7 +336,15 @@ async fn notice_suspends(open: &OpenSession) {
 
 /// The server may still have a session that the client has given up, and requests that were stuck
 /// on the way may yet revive it or join a queue. Closing it frees their names.
-async fn close_abandoned(session: Arc<dyn Session>, ttl: Duration, limit: Duration) {
+///
+/// An attempt that arrives can itself keep the session alive, as on ZooKeeper. So after the first, the
+/// next is made only once a `successor` shows that replies come back.
+async fn close_abandoned(
+    session: Arc<dyn Session>,
+    ttl: Duration,
+    limit: Duration,
+    mut successor: watch::Receiver<Current>,
+) {
     let mut backoff = Backoff::new(ttl);
     loop {
         match timeout(limit, session.close()).await {
@@ -334,5 +353,14 @@ async fn close_abandoned(session: Arc<dyn Session>, ttl: Duration, limit: Durati
             Err(_) => {}
         }
         backoff.pause().await;
+        // The refusal may be for the very connections that this session still has.
+        let is_answered = |current: &Current| match current {
+            Some(Ok(open)) => open.is_alive(),
+            Some(Err(error)) => error.outlook == Outlook::Passing,
+            None => false,
+        };
+        if successor.wait_for(is_answered).await.is_err() {
+            return;
+        }
     }
 }

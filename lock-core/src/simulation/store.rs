@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use super::{ms, network::Link};
 use crate::{
     Error, ErrorKind, Result,
-    store::{Item, Store},
+    store::{Item, Page, Store},
     system,
 };
 
@@ -34,7 +34,10 @@ pub(crate) struct Data {
     /// The step in which its clock moves.
     tick: Duration,
     versions_rise: bool,
-    writes: u64,
+    /// The last version.
+    pub(crate) writes: u128,
+    /// How many items have been listed.
+    pub(crate) listed: usize,
 }
 
 impl Data {
@@ -50,6 +53,7 @@ impl Data {
             tick,
             versions_rise,
             writes: 0,
+            listed: 0,
         }
     }
 
@@ -61,6 +65,23 @@ impl Data {
     fn now(&self) -> Duration {
         let exact = ms(5000) + self.clock_ahead + system::elapsed().mul_f64(self.clock_rate);
         self.tick * (exact.as_nanos() / self.tick.as_nanos()) as u32
+    }
+
+    /// Gives each item a new version and leaves its value alone, as adding a label does.
+    pub(crate) fn edit_all(&mut self) {
+        for item in self.items.values_mut() {
+            self.writes += 1;
+            item.version = self.writes.to_string();
+        }
+    }
+
+    fn list(&mut self, prefix: &str, from: &str, limit: usize) -> Page {
+        let mut keys = self.items.keys().filter(|key| key.starts_with(prefix) && ***key >= *from);
+        let item = |key: &String| (key.clone(), self.read(key).unwrap());
+        let items: Vec<_> = keys.by_ref().take(limit).map(item).collect();
+        let next = keys.next().cloned().unwrap_or_default();
+        self.listed += items.len();
+        Page { items, next }
     }
 
     fn read(&self, key: &str) -> Option<Item> {
@@ -163,11 +184,11 @@ impl Store for FakeStore {
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>> {
-        let list = |data: &mut Data| {
-            let keys = data.items.keys().filter(|key| key.starts_with(prefix));
-            keys.map(|key| (key.clone(), data.read(key).unwrap())).collect()
-        };
-        self.call(&format!("list {prefix}"), list).await
+        Ok(self.list_page(prefix, "", usize::MAX).await?.items)
+    }
+
+    async fn list_page(&self, prefix: &str, from: &str, limit: usize) -> Result<Page> {
+        self.call(&format!("list {prefix}"), |data| data.list(prefix, from, limit)).await
     }
 
     fn versions_rise(&self) -> bool {

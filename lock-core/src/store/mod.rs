@@ -11,6 +11,7 @@ mod inbox;
 mod name_task;
 mod pace;
 mod queue;
+mod read_only;
 mod records;
 mod session;
 mod sessions;
@@ -22,4 +23,4 @@ mod tests;
 mod traits;
 
 pub use session::StoreDriver;
-pub use traits::{Item, Store};
+pub use traits::{Item, Page, Store};

@@ -8,7 +8,7 @@ use std::{fmt::Display, sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 use tokio::time::timeout;
 
-use super::traits::{Item, Store};
+use super::traits::{Item, Page, Store};
 use crate::{
     Error, ErrorKind, Result,
     driver::{Settings, util::Timeouts},
@@ -34,9 +34,7 @@ pub(super) struct Records {
 impl Records {
     pub(super) fn new(store: Arc<dyn Store>, settings: &Settings) -> Self {
         let timeouts = Timeouts::new(settings, settings.ttl);
-        // Long enough to reconnect first. Short enough that a session survives a connection that
-        // has fallen silent, also if its renewal has to wait behind this call.
-        let limit = (timeouts.renewal * 3).min(timeouts.request);
+        let limit = timeouts.store_call();
         Self { store, namespace: settings.namespace.as_str().into(), timeouts, limit }
     }
 
@@ -74,10 +72,22 @@ impl Records {
 
     /// The names in `folder` that start with `start`.
     pub(super) async fn list(&self, folder: &str, start: &str) -> Result<Vec<(String, Item)>> {
-        let (root, prefix) = (self.key(folder, ""), self.key(folder, start));
-        let listed = within(self.timeouts.request, self.store.list(&prefix)).await?;
+        let listed =
+            within(self.timeouts.request, self.store.list(&self.key(folder, start))).await?;
+        Ok(self.by_name(folder, listed))
+    }
+
+    /// As [`Store::list_page`], with names in place of keys.
+    pub(super) async fn page(&self, folder: &str, from: &str, limit: usize) -> Result<Page> {
+        let prefix = self.key(folder, "");
+        let page = within(self.limit, self.store.list_page(&prefix, from, limit)).await?;
+        Ok(Page { items: self.by_name(folder, page.items), ..page })
+    }
+
+    fn by_name(&self, folder: &str, listed: Vec<(String, Item)>) -> Vec<(String, Item)> {
+        let root = self.key(folder, "");
         let name = |(key, item): (String, Item)| Some((key.strip_prefix(&root)?.to_owned(), item));
-        Ok(listed.into_iter().filter_map(name).collect())
+        listed.into_iter().filter_map(name).collect()
     }
 
     pub(super) async fn announce(&self, key: &str) {

@@ -16,11 +16,12 @@ use tokio::time::{Instant, timeout};
 use super::{
     name_task::{Answer, Caller, NameTasks, Seen},
     queue::{Op, Queued, SEQUENCES_PER_NUMBER},
+    read_only::ReadOnlySession,
     records::{QUEUES, Records},
     sessions::{OtherSessions, OwnSession, SessionId, add_suspect},
-    shared::Shared,
+    shared::{Shared, is_renumbered},
     swap::View,
-    sweep::{names_in_use, sweep},
+    sweep::{names_in_use, sweep_all, sweep_some},
     traits::Store,
 };
 use crate::{
@@ -37,8 +38,6 @@ use crate::{
 /// How many of its holds a session looks for after each renewal, in turn. It is how a holder learns
 /// that its record was deleted by hand, or lost by the store.
 const SPOT_CHECKS: usize = 4;
-/// How long a client that never lived long enough to sweep may spend on it as it closes.
-const CLOSING_SWEEP: Duration = Duration::from_millis(250);
 
 /// A [`Driver`] that keeps the whole contract on a [`Store`].
 pub struct StoreDriver {
@@ -72,6 +71,9 @@ impl StoreDriver {
 impl Driver for StoreDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
         let records = Records::new((self.new_store)(), &self.settings);
+        if self.settings.read_only {
+            return Ok(Arc::new(ReadOnlySession::open(records).await?));
+        }
         let renewals = records.for_renewals();
         // The read has the other connection made meanwhile, and shows that it may read.
         let (first_write, first_read) = (renewals.patient(), records.patient());
@@ -146,12 +148,12 @@ impl StoreSession {
             roster.placed().filter(|(entry, _)| is_suspect(entry.id())).collect()
         };
         let limit = self.renewals.timeouts.renewal;
-        let look = |&(entry, place)| timeout(limit, exists(&self.renewals, entry, place));
+        let look = |&(entry, place)| timeout(limit, find(&self.renewals, entry, place));
         for ((entry, _), outcome) in suspects.iter().zip(join_all(suspects.iter().map(look)).await)
         {
             match outcome {
-                Ok(Ok(true)) => drop(self.unchecked.lock().remove(&entry.id())),
-                Ok(Ok(false)) => renewal.gone.push(entry.id()),
+                Ok(Ok(Found::Gone)) => renewal.gone.push(entry.id()),
+                Ok(Ok(_)) => drop(self.unchecked.lock().remove(&entry.id())),
                 _ => renewal.unconfirmed.push(entry.id()),
             }
         }
@@ -172,11 +174,16 @@ impl StoreSession {
             });
         }
         for (entry, place) in self.next_spot_checks(roster) {
-            let (records, own) = (shared.records.clone(), self.own.clone());
+            let (tasks, own) = (self.tasks.clone(), self.own.clone());
             spawn(async move {
-                let is_missing = matches!(exists(&records, &entry, place).await, Ok(false));
-                if is_missing && entry.lease().loss().is_none() {
-                    own.has_gone_back.store(true, Relaxed);
+                match find(&tasks.shared.records, &entry, place).await {
+                    Ok(Found::Gone) if entry.lease().loss().is_none() => {
+                        own.has_gone_back.store(true, Relaxed);
+                    }
+                    Ok(Found::Renumbered) => {
+                        let _ = tasks.call(entry.name(), Op::Look, Caller::Entry).await;
+                    }
+                    _ => {}
                 }
             });
         }
@@ -186,7 +193,7 @@ impl StoreSession {
             self.has_swept.store(true, Relaxed);
             let (tasks, next_sweep) = (self.tasks.clone(), self.next_sweep.clone());
             spawn(async move {
-                if let Ok(pause) = sweep(&tasks).await {
+                if let Ok(pause) = sweep_all(&tasks).await {
                     *next_sweep.lock() = Instant::now() + pause.mul_f64(0.5 + fastrand::f64());
                 }
             });
@@ -203,12 +210,21 @@ impl StoreSession {
     }
 }
 
-/// Whether the entry is where it was. A late write may have brought it back, further behind.
-async fn exists(records: &Records, entry: &Entry, place: Place) -> Result<bool> {
+enum Found {
+    InPlace,
+    /// See [`is_renumbered`]. The next swap mends it.
+    Renumbered,
+    /// Also if a late write has brought it back, further behind.
+    Gone,
+}
+
+async fn find(records: &Records, entry: &Entry, place: Place) -> Result<Found> {
     let view = View::read(records, &records.key(QUEUES, entry.name())).await?;
-    let is_same =
-        |queued: &Queued| queued.id == entry.id() && queued.sequence == Some(place.sequence);
-    Ok(view.queue.entries.iter().any(is_same))
+    Ok(match view.queue.entries.iter().find(|queued| queued.id == entry.id()) {
+        Some(queued) if queued.sequence == Some(place.sequence) => Found::InPlace,
+        Some(queued) if is_renumbered(entry, queued) => Found::Renumbered,
+        _ => Found::Gone,
+    })
 }
 
 /// Whether the entry is granted; `None` if it is gone.
@@ -353,17 +369,19 @@ impl Session for StoreSession {
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {
-        names_in_use(&self.tasks, prefix).await
+        names_in_use(&self.tasks, self.tasks.shared.records.list(QUEUES, prefix).await?).await
     }
 
     async fn close(&self) -> Result<()> {
         self.tasks.stop_all();
         self.tasks.shared.entries.lock().clear();
-        self.own.close(&self.renewals).await?;
         // Otherwise a fleet of short jobs would never clean up.
-        if self.has_joined.load(Relaxed) && !self.has_swept.swap(true, Relaxed) {
-            let _ = timeout(CLOSING_SWEEP, sweep(&self.tasks)).await;
-        }
-        Ok(())
+        let sweep = async {
+            if self.has_joined.load(Relaxed) && !self.has_swept.swap(true, Relaxed) {
+                let _ = sweep_some(&self.tasks).await;
+            }
+            Ok(())
+        };
+        tokio::try_join!(self.own.close(&self.renewals), sweep).map(drop)
     }
 }

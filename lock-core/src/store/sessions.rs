@@ -129,7 +129,7 @@ impl OwnSession {
             let expired = || Error::new(ErrorKind::Lost, "the session has expired");
             let item = records.read(&self.key).await?.ok_or_else(expired)?;
             self.suspects.lock().extend(Body::of(&self.key, &item)?.suspects);
-            let number = |version: &str| version.parse::<u64>().ok();
+            let number = |version: &str| version.parse::<u128>().ok();
             if records.store.versions_rise() && number(&item.version) < number(&expected) {
                 self.has_gone_back.store(true, Relaxed);
             }
@@ -221,13 +221,12 @@ impl OtherSessions {
 
     /// Finds out whether a session is alive, and ends it once its time is up for certain.
     pub(super) async fn check(&self, records: &Records, session: SessionId) -> Result<Life> {
-        let known = self.known.lock().get(&session).map(|(life, _)| life.clone());
-        if let Some(life) = known.filter(|life| life.until().is_none_or(|at| at > Instant::now())) {
+        if let Some(life) = self.recall(session) {
             return Ok(life);
         }
         let key = records.key(SESSIONS, session);
         while let Some(item) = records.read(&key).await? {
-            if let Some(life) = self.note(session, &item)? {
+            if let Some(life) = self.note(records, session, &item)? {
                 return Ok(life);
             }
             if let Some(pause) = self.doubt(records, &key, &item).await? {
@@ -241,12 +240,34 @@ impl OtherSessions {
         Ok(self.remember(session, Life::Over))
     }
 
+    /// Whether a session is alive by the store's clock. It writes nothing.
+    pub(super) async fn is_alive(&self, records: &Records, session: SessionId) -> Result<bool> {
+        if let Some(Life::Until(_)) = self.recall(session) {
+            return Ok(true);
+        }
+        let Some(item) = records.read(&records.key(SESSIONS, session)).await? else {
+            return Ok(false);
+        };
+        Ok(self.note(records, session, &item)?.is_some())
+    }
+
+    /// What was found out, unless it is time to look again.
+    fn recall(&self, session: SessionId) -> Option<Life> {
+        let known = self.known.lock().get(&session).map(|(life, _)| life.clone());
+        known.filter(|life| life.until().is_none_or(|at| at > Instant::now()))
+    }
+
     /// Takes note of a session's record. Returns `None` if its time is up by the store's clock.
-    pub(super) fn note(&self, session: SessionId, item: &Item) -> Result<Option<Life>> {
+    pub(super) fn note(
+        &self,
+        records: &Records,
+        session: SessionId,
+        item: &Item,
+    ) -> Result<Option<Life>> {
         if let Some(clock) = &self.clock {
             clock.observe(item.now);
         }
-        let left = Body::of(&format!("{SESSIONS}/{session}"), item)?.time_left(item.now);
+        let left = Body::of(&records.key(SESSIONS, session), item)?.time_left(item.now);
         let life = Life::Until(Instant::now() + look_again(left));
         Ok((!left.is_zero()).then(|| self.remember(session, life)))
     }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    pace::{POLL, after_conflicts},
-    queue::Queue,
+    pace::POLL,
+    queue::{Op, Queue, Queued},
     records::{COUNTERS, Records, parse},
     sessions::{OtherSessions, SessionId},
     swap::View,
@@ -17,6 +17,10 @@ use crate::{
     driver::{Entry, EntryId, Pause, util::shrink},
     system::HashMap,
 };
+
+/// Where versions rise but have grown too large, the counter starts here. That leaves room until the
+/// year 2190, and is above the versions of any store that was not within a factor of two of the limit.
+const ABOVE_VERSIONS: u64 = 1 << 46;
 
 pub(super) struct Shared {
     pub(super) records: Records,
@@ -28,16 +32,14 @@ pub(super) struct Shared {
     doubts: Mutex<HashMap<String, Instant>>,
     opened: Instant,
     next_help: Mutex<Instant>,
-    /// So that the session's names do not race each other for the counter.
-    counter: tokio::sync::Mutex<()>,
 }
 
 impl Shared {
     pub(super) fn new(records: Records, session: SessionId, others: OtherSessions) -> Self {
-        let (entries, doubts, counter) = Default::default();
+        let (entries, doubts) = Default::default();
         let opened = Instant::now();
         let next_help = Mutex::new(opened);
-        Self { records, session, others, entries, doubts, opened, next_help, counter }
+        Self { records, session, others, entries, doubts, opened, next_help }
     }
 
     /// Whether an entry is known to have nobody behind it.
@@ -60,6 +62,29 @@ impl Shared {
         let mut queue = view.queue.clone();
         queue.prune(view.now, |session, _| self.others.overdue(session).is_some());
         Some((queue, pause))
+    }
+
+    /// Gives this session's entries the sequences back that their tokens were made from.
+    pub(super) fn restore_sequences(&self, queue: &mut Queue) {
+        let entries = self.entries.lock();
+        for queued in queue.entries.iter_mut().filter(|queued| queued.session == Some(self.session))
+        {
+            if let Some(entry) =
+                entries.get(&queued.id).filter(|entry| is_renumbered(entry, queued))
+            {
+                queued.sequence = entry.place().map(|place| place.sequence);
+            }
+        }
+    }
+
+    /// Notes that another client may make the joins among `ops`, at any later time.
+    pub(super) fn put_joins_in_doubt(&self, ops: &[Op]) {
+        let entries = self.entries.lock();
+        for op in ops {
+            if let Op::Join(queued) = op {
+                entries.get(&queued.id).inspect(|entry| entry.set_in_doubt());
+            }
+        }
     }
 
     pub(super) fn doubt(&self, name: &str) {
@@ -95,25 +120,34 @@ impl Shared {
         self.opened + POLL.mul_f64(polls + 1.0)
     }
 
-    /// A number above all that were drawn before, for a store whose versions do not rise.
+    /// A number above all that were drawn before this call, for a store whose versions give none. If
+    /// another call wins the race for the counter, its number is as good, so nobody starves here.
     pub(super) async fn draw_number(&self) -> Result<u64> {
-        let (_turn, records) = (self.counter.lock().await, &self.records);
-        let (key, mut conflicts) = (records.key(COUNTERS, "sequence"), 0);
+        let (records, mut first) = (&self.records, None);
+        let key = records.key(COUNTERS, "sequence");
         loop {
-            let started = Instant::now();
             let Some(item) = records.read(&key).await? else {
                 records.write(&key, "counter", 0, None).await?;
                 continue;
             };
             let last: u64 = parse(&key, &item, |body| body.trim().parse().ok())?;
+            if last > *first.get_or_insert(last) {
+                return Ok(last);
+            }
             // The clock keeps numbers rising if the counter is lost.
             let by_clock = u64::try_from(item.now.as_micros() / 100).unwrap_or(u64::MAX);
-            let number = last.saturating_add(1).max(by_clock);
+            let start = if records.store.versions_rise() { ABOVE_VERSIONS } else { 0 };
+            let number = last.saturating_add(1).max(by_clock.saturating_add(start));
             if records.write(&key, "counter", number, Some(&item.version)).await?.is_some() {
                 return Ok(number);
             }
-            conflicts += 1;
-            sleep(after_conflicts(conflicts, started.elapsed())).await;
         }
     }
+}
+
+/// Whether `queued` is `entry` with a sequence that is too high. The newest entries are numbered by
+/// their record's version, which also rises when someone else edits the object around the record, as
+/// by adding a label. An entry that is in doubt may instead have been brought back by a late write.
+pub(super) fn is_renumbered(entry: &Entry, queued: &Queued) -> bool {
+    !entry.in_doubt() && entry.place().is_some_and(|place| queued.sequence > Some(place.sequence))
 }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     inbox,
-    pace::{after_conflicts, look_again},
+    pace::{POLL, after_conflicts, look_again},
     queue::{Op, Queue},
     records::{QUEUES, Records, parse},
     sessions::{Life, SessionId},
@@ -42,20 +42,20 @@ impl View {
 
     pub(super) fn of(records: &Records, key: &str, item: Item) -> Result<Self> {
         let queue = parse(key, &item, |body| Queue::parse(body, item.written))?;
-        Self::new(records, item.version, queue, item.now)
+        Ok(Self::new(records, item.version, queue, item.now))
     }
 
-    fn new(records: &Records, version: String, mut queue: Queue, now: Duration) -> Result<Self> {
-        if records.store.versions_rise() {
-            queue.number(version.parse().map_err(|_| {
-                Error::new(
-                    ErrorKind::Other,
-                    format!("the store's version {version:?} is no number"),
-                )
-            })?);
+    fn new(records: &Records, version: String, mut queue: Queue, now: Duration) -> Self {
+        if let Some(number) = as_number(records, &version) {
+            queue.number(number);
         }
-        Ok(Self { version: Some(version), queue, now })
+        Self { version: Some(version), queue, now }
     }
+}
+
+/// The version, if sequences can be made from it. A token has room for 47 bits of one.
+fn as_number(records: &Records, version: &str) -> Option<u64> {
+    version.parse().ok().filter(|number| *number < 1 << 47 && records.store.versions_rise())
 }
 
 /// What a swap did.
@@ -108,6 +108,7 @@ impl StoredQueue {
         let mut guess = guess.filter(|view| !view.queue.has_keeps());
         let (began, mut conflicts, mut posted, mut adopted) = (Instant::now(), 0, None, Vec::new());
         let mut pauses = 0;
+        let only_joins = ops.iter().all(|op| matches!(op, Op::Join(_) | Op::Look));
         let changed = loop {
             let (started, is_guess) = (Instant::now(), guess.is_some());
             let view = match guess.take() {
@@ -115,6 +116,7 @@ impl StoredQueue {
                 None => View::read(records, &self.key).await?,
             };
             let mut queue = view.queue.clone();
+            self.shared.restore_sequences(&mut queue);
             let found = ops.iter().map(|op| self.apply(&mut queue, op, view.now)).collect();
             queue.prune(view.now, |session, entry| self.shared.is_abandoned(session, entry));
             let must_write = fence && view.version.is_some() && posted.is_none();
@@ -126,7 +128,7 @@ impl StoredQueue {
             }
 
             if conflicts == 0 && joins_a_queue_in_use(&view, ops) && self.shared.may_help() {
-                adopted = inbox::take(records, &self.name).await?;
+                adopted = inbox::take(records, &self.name, only_joins).await?;
             }
             for op in &adopted {
                 let _ = self.apply(&mut queue, op, view.now);
@@ -139,11 +141,10 @@ impl StoredQueue {
                 None => {
                     conflicts += 1;
                     if conflicts > 1 && began.elapsed() > PATIENCE {
-                        self.shared.doubt(&self.name);
+                        self.shared.put_joins_in_doubt(ops);
                         posted = inbox::post(records, &self.name, ops).await?.or(posted);
                     }
                     // Joins back off ever further. For anything else, others may be waiting.
-                    let only_joins = ops.iter().all(|op| matches!(op, Op::Join(_) | Op::Look));
                     let can_wait = only_joins && adopted.is_empty() && posted.is_none();
                     if began.elapsed() >= EAGER {
                         pauses += 1;
@@ -194,7 +195,8 @@ impl StoredQueue {
         }
         // Drawn while the queue has the expected version, or else the write fails. So it is above
         // every number that the name has had.
-        if expected.is_some() && queue.lacks_sequences() && !records.store.versions_rise() {
+        if queue.lacks_sequences() && expected.is_some_and(|old| as_number(records, old).is_none())
+        {
             queue.number(self.shared.draw_number().await?);
         }
         let written = records.write(&self.key, &queue.summary(), &queue, expected).await?;
@@ -203,7 +205,7 @@ impl StoredQueue {
             let (records, key) = (records.clone(), self.key.clone());
             spawn(async move { records.announce(&key).await });
         }
-        View::new(records, version, queue, Duration::ZERO).map(Some)
+        Ok(Some(View::new(records, version, queue, Duration::ZERO)))
     }
 
     fn grants_another_session(&self, before: &Queue, after: &Queue) -> bool {
@@ -216,33 +218,34 @@ impl StoredQueue {
 
     /// Removes what has expired, if it is in the way of this session's entries; with `all`, in any
     /// case. Returns the queue, and when something of that kind may expire next.
-    async fn reap(&self, mut view: View, mut all: bool) -> Result<(View, Option<Instant>)> {
-        let Shared { records, others, .. } = &*self.shared;
-        loop {
-            if view.queue.has_keeps() && view.now.is_zero() {
-                view = self.change(None, &[], false).await?.view;
-            }
-            let sessions = self.other_sessions(&view.queue, all);
-            let lives =
-                try_join_all(sessions.iter().map(|session| others.check(records, *session)))
-                    .await?;
-            let has_dead = lives.iter().any(|life| matches!(life, Life::Over));
-            let has_overdue = lives.iter().any(|life| matches!(life, Life::Overdue(..)));
-            if !has_dead && (all || !has_overdue) {
-                let of_sessions = lives.iter().filter_map(Life::until);
-                let kept = view.queue.entries.iter().filter(|queued| queued.session.is_none());
-                let of_keeps = kept
-                    .filter_map(|queued| queued.keep)
-                    .map(|keep| Instant::now() + look_again(keep.until.saturating_sub(view.now)));
-                let next = of_sessions.chain(of_keeps).min();
-                return Ok((view, next));
-            }
-            // Clients often die together, so the rest are checked at once.
-            if all {
-                view = self.change(Some(view), &[], false).await?.view;
-            }
-            all = true;
+    async fn reap(&self, mut view: View, all: bool) -> Result<(View, Option<Instant>)> {
+        let mut lives = self.check_sessions(&view.queue, all).await?;
+        // Clients often die together, so the rest are checked at once.
+        if !all && lives.iter().any(|life| !matches!(life, Life::Until(_))) {
+            lives = self.check_sessions(&view.queue, true).await?;
         }
+        // Sessions that have joined since are left to the next poll. If they were checked now, a far
+        // client would never finish, since near ones come and go within its round trip.
+        let has_dead = lives.iter().any(|life| matches!(life, Life::Over));
+        if has_dead {
+            view = self.change(Some(view), &[], false).await?.view;
+        }
+        if view.queue.has_keeps() && view.now.is_zero() {
+            view = self.change(None, &[], false).await?.view;
+        }
+        let kept = view.queue.entries.iter().filter(|queued| queued.session.is_none());
+        let of_keeps = kept
+            .filter_map(|queued| queued.keep)
+            .map(|keep| Instant::now() + look_again(keep.until.saturating_sub(view.now)));
+        let of_newcomers = has_dead.then(|| Instant::now() + POLL);
+        let next = lives.iter().filter_map(Life::until).chain(of_keeps).chain(of_newcomers).min();
+        Ok((view, next))
+    }
+
+    async fn check_sessions(&self, queue: &Queue, all: bool) -> Result<Vec<Life>> {
+        let Shared { records, others, .. } = &*self.shared;
+        let sessions = self.other_sessions(queue, all);
+        try_join_all(sessions.into_iter().map(|session| others.check(records, session))).await
     }
 
     /// The sessions of the entries that block this session's; or of all entries.

@@ -1,29 +1,100 @@
 //! Removes what dead clients have left on names that nobody asks for any more.
+//!
+//! A record that cannot be read is left alone, and stops nothing else.
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use tokio::time::Instant;
 
 use super::{
     name_task::NameTasks,
-    records::{INBOXES, QUEUES, SESSIONS},
+    records::{COUNTERS, INBOXES, QUEUES, Records, SESSIONS, parse},
     sessions::SessionId,
     shared::Shared,
     swap::View,
+    traits::{Item, Page},
 };
-use crate::{Result, system::HashSet};
+use crate::{ErrorKind, Result, system::HashSet};
 
-const AT_ONCE: usize = 32;
+const FOLDERS: [&str; 3] = [SESSIONS, INBOXES, QUEUES];
+/// The records of each folder that a short-lived client reads, and the names that are cleaned at once.
+const PAGE: usize = 64;
+/// For this long, a short-lived client goes on to further pages while they are mostly dead.
+const CATCHING_UP: Duration = Duration::from_secs(1);
+
+type Listed = Vec<(String, Item)>;
 
 /// Sweeps the namespace, and returns how long to wait before doing so again. That grows with the
 /// number of clients and names, so that all clients together put little load on the store.
-pub(super) async fn sweep(tasks: &NameTasks) -> Result<Duration> {
+pub(super) async fn sweep_all(tasks: &NameTasks) -> Result<Duration> {
+    let records = &tasks.shared.records;
+    let [sessions, inboxes, queues] = FOLDERS.map(|folder| records.list(folder, ""));
+    let (sessions, inboxes, queues) = tokio::try_join!(sessions, inboxes, queues)?;
+    let clients = sessions.len();
+    let names = clean(tasks, [sessions, inboxes, queues]).await?;
+    let for_each_client = Duration::from_millis(1000 + names as u64);
+    Ok(for_each_client.mul_f64(clients as f64).max(records.timeouts.ttl * 2))
+}
+
+/// Sweeps from where the last client stopped, at a cost that does not grow with the namespace.
+pub(super) async fn sweep_some(tasks: &NameTasks) -> Result<()> {
+    let (records, started) = (&tasks.shared.records, Instant::now());
+    loop {
+        let bookmark = Bookmark::read(records).await?;
+        let read = |(folder, from): (&'static str, String)| async move {
+            records.page(folder, &from, PAGE).await
+        };
+        let pages =
+            try_join_all(FOLDERS.into_iter().zip(bookmark.starts.clone()).map(read)).await?;
+        let mut pages: [Page; 3] = pages.try_into().unwrap_or_default();
+        let next = pages.each_ref().map(|page| page.next.clone());
+        let listed = pages.each_mut().map(|page| std::mem::take(&mut page.items));
+        let ((), in_use) =
+            tokio::try_join!(bookmark.replace(records, &next), clean(tasks, listed))?;
+        let [.., next_queue] = &next;
+        if next_queue.is_empty() || in_use > PAGE / 2 || started.elapsed() > CATCHING_UP {
+            return Ok(());
+        }
+    }
+}
+
+/// Where the next page of each folder starts, a line for each. It exists only while a folder has
+/// further pages.
+struct Bookmark {
+    key: String,
+    version: Option<String>,
+    starts: [String; 3],
+}
+
+impl Bookmark {
+    async fn read(records: &Records) -> Result<Self> {
+        let key = records.key(COUNTERS, "sweep");
+        let item = records.read(&key).await?;
+        let lines =
+            |body: &str| Vec::from_iter(body.split('\n').map(str::to_owned)).try_into().ok();
+        let starts = item.as_ref().and_then(|item| parse(&key, item, lines).ok());
+        Ok(Self { key, version: item.map(|item| item.version), starts: starts.unwrap_or_default() })
+    }
+
+    /// If another client has moved it meanwhile, that stands.
+    async fn replace(&self, records: &Records, starts: &[String; 3]) -> Result<()> {
+        let version = self.version.as_deref();
+        if starts.iter().any(|start| !start.is_empty()) {
+            records.write(&self.key, "sweep", starts.join("\n"), version).await?;
+        } else if let Some(version) = version {
+            records.delete(&self.key, version).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns how many of the queues are still in use.
+async fn clean(tasks: &NameTasks, [sessions, inboxes, queues]: [Listed; 3]) -> Result<usize> {
     let Shared { records, others, session: own, .. } = &*tasks.shared;
-    let (sessions, inboxes) =
-        tokio::try_join!(records.list(SESSIONS, ""), records.list(INBOXES, ""))?;
     let expired = sessions.iter().filter_map(|(name, item)| {
-        let session = SessionId::parse(name)?;
-        (matches!(others.note(session, item), Ok(None)) && session != *own).then_some(session)
+        let session = SessionId::parse(name).filter(|session| session != own)?;
+        matches!(others.note(records, session, item), Ok(None)).then_some(session)
     });
     check_all(&tasks.shared, expired.collect()).await?;
     for (name, item) in inboxes {
@@ -31,16 +102,14 @@ pub(super) async fn sweep(tasks: &NameTasks) -> Result<Duration> {
             records.delete(&records.key(INBOXES, name), &item.version).await?;
         }
     }
-    let names = names_in_use(tasks, "").await?;
-    let for_each_client = Duration::from_millis(1000 + names.len() as u64);
-    Ok(for_each_client.mul_f64(sessions.len() as f64).max(records.timeouts.ttl * 2))
+    Ok(names_in_use(tasks, queues).await?.len())
 }
 
-/// Lists the names that start with `start`, and removes the dead entries that it meets.
-pub(super) async fn names_in_use(tasks: &NameTasks, start: &str) -> Result<Vec<String>> {
+/// The names of those `queues` that have a live entry. It removes the dead entries that it meets.
+pub(super) async fn names_in_use(tasks: &NameTasks, queues: Listed) -> Result<Vec<String>> {
     let shared = &*tasks.shared;
     let (mut in_use, mut views) = (Vec::new(), Vec::new());
-    for (name, item) in shared.records.list(QUEUES, start).await? {
+    for (name, item) in queues {
         match View::of(&shared.records, &name, item) {
             Ok(view) => views.push((name, view)),
             // It blocks its name, so an operator should see it.
@@ -61,15 +130,26 @@ pub(super) async fn names_in_use(tasks: &NameTasks, start: &str) -> Result<Vec<S
         if queue.entries.len() == before { in_use.push(name) } else { doubtful.push(name) }
     }
     let look = async |name: String| -> Result<Option<String>> {
-        Ok((!tasks.read(&name).await?.is_empty()).then_some(name))
+        let queue = unless_garbled(tasks.read(&name).await)?;
+        Ok(queue.is_none_or(|queue| !queue.is_empty()).then_some(name))
     };
     let left: Vec<_> =
-        stream::iter(doubtful).map(look).buffer_unordered(AT_ONCE).try_collect().await?;
+        stream::iter(doubtful).map(look).buffer_unordered(PAGE).try_collect().await?;
     in_use.extend(left.into_iter().flatten());
     Ok(in_use)
 }
 
 async fn check_all(shared: &Shared, sessions: HashSet<SessionId>) -> Result<()> {
-    let check = async |session| shared.others.check(&shared.records, session).await.map(drop);
-    stream::iter(sessions).map(Ok).try_for_each_concurrent(AT_ONCE, check).await
+    let check = async |session| {
+        unless_garbled(shared.others.check(&shared.records, session).await).map(drop)
+    };
+    stream::iter(sessions).map(Ok).try_for_each_concurrent(PAGE, check).await
+}
+
+/// `None` in place of an error that is about one record.
+pub(super) fn unless_garbled<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Other => Ok(None),
+        result => result.map(Some),
+    }
 }

@@ -1,5 +1,7 @@
 //! What is particular to the `Store` protocol, on paused time.
 
+use std::sync::Arc;
+
 use futures_util::future::join_all;
 use tokio::{
     task::JoinSet,
@@ -271,4 +273,131 @@ async fn holder_that_sees_the_store_go_back_checks_all_its_holds_at_once() {
     world.store().items = backup;
     sleep(TTL / 7 + ms(20)).await;
     assert!(guards.iter().all(|guard| !guard.as_ref().unwrap().is_held()));
+}
+
+/// Nine clients at a time, each of which connects, makes `request`, and closes.
+fn short_jobs(world: &Arc<World>, request: &Request) -> JoinSet<()> {
+    let repeat = |(world, request): (Arc<World>, Request)| async move {
+        loop {
+            let job = world.client().await;
+            if let Ok(guard) = job.acquire(request.clone()).await {
+                guard.release().await.unwrap();
+            }
+            job.close().await.unwrap();
+        }
+    };
+    std::iter::repeat_n((world.clone(), request.clone()), 9).map(repeat).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn far_client_looks_and_locks_among_short_lived_ones() {
+    for version in [0, 1 << 60] {
+        let world = Arc::new(World::new(Kind::STORE));
+        world.store().writes = version;
+        let _jobs = ["a", "b"].map(|name| short_jobs(&world, &Request::new(name)));
+        let (far, link) = world.connect().await;
+        link.conditions().latency = 40..41;
+        for _ in 0..3 {
+            timeout(TTL / 4, far.inspect("a")).await.expect("it starves").unwrap();
+            let guard = timeout(TTL / 2, far.acquire(Request::new("a"))).await.expect("it starves");
+            guard.unwrap().release().await.unwrap();
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn far_holder_changes_its_entry_among_clients_that_only_try() {
+    let world = Arc::new(World::new(Kind::STORE));
+    let (far, link) = world.connect().await;
+    link.conditions().latency = 40..41;
+    let guard = far.acquire(Request::new("a").with_keep_for(TTL * 100)).await.unwrap();
+    let _jobs = short_jobs(&world, &Request::new("a").with_timeout(ms(0)));
+    sleep(ms(100)).await;
+    assert!(far.extend("a", guard.token(), TTL * 200).await.unwrap());
+    assert!(far.force_release("a", guard.token()).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn tokens_rise_while_versions_grow_to_any_size() {
+    let world = World::new(Kind::STORE);
+    let (one, other, mut last) = (world.client().await, world.client().await, None);
+    for version in [100, 1 << 46, 1_771_433_134_872_271_011, 1 << 127] {
+        let holder = one.acquire(Request::new("a")).await.unwrap();
+        world.store().writes = version;
+        let mut waiter = Box::pin(other.acquire(Request::new("a")));
+        assert!(timeout(TTL, &mut waiter).await.is_err() && holder.is_held());
+        assert!(last.replace(holder.token()) < Some(holder.token()));
+        holder.release().await.unwrap();
+        let next = waiter.await.unwrap();
+        assert!(last.replace(next.token()) < Some(next.token()));
+        next.release().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn edit_that_leaves_the_records_alone_costs_neither_lock_nor_place() {
+    let world = World::new(Kind::STORE);
+    let clients = join_all([(); 3].map(|()| world.client())).await;
+    let holder = clients[0].acquire(Request::new("a")).await.unwrap();
+    let mut waiters = Vec::new();
+    for client in &clients[1..] {
+        world.store().edit_all();
+        waiters.push(Box::pin(client.acquire(Request::new("a"))));
+        assert!(timeout(ms(100), waiters.last_mut().unwrap()).await.is_err());
+    }
+    world.store().edit_all();
+    sleep(TTL * 2).await;
+    assert!(holder.is_held());
+    assert_eq!(clients[1].inspect("a").await.unwrap().holders()[0].token(), Some(holder.token()));
+    let mut last = holder;
+    for waiter in waiters {
+        let token = last.token();
+        last.release().await.unwrap();
+        last = timeout(ms(500), waiter).await.unwrap().unwrap();
+        assert!(last.token() > token);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn far_short_jobs_remove_every_keep_that_is_over_and_each_reads_few() {
+    let world = World::new(Kind::STORE);
+    let maker = world.client().await;
+    for number in 0..1000 {
+        let keep_for = if number % 10 == 0 { TTL } else { TTL * 1000 };
+        drop(
+            maker.acquire(Request::new(number.to_string()).with_keep_for(keep_for)).await.unwrap(),
+        );
+    }
+    maker.close().await.unwrap();
+    for (pause, left) in [(TTL * 2, 900), (TTL * 1000, 0)] {
+        sleep(pause).await;
+        for _ in 0..17 {
+            let (job, link) = world.connect().await;
+            link.conditions().latency = 50..51;
+            world.store().listed = 0;
+            job.acquire(Request::new("job")).await.unwrap().release().await.unwrap();
+            job.close().await.unwrap();
+            assert!(left == 0 || world.store().listed < 70, "{}", world.store().listed);
+        }
+        assert_eq!(world.store().keys().len(), left);
+    }
+    assert!(world.store().items.is_empty(), "the bookmark has stayed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn garbled_session_is_named_and_harms_only_its_own_names() {
+    let world = World::new(Kind::STORE);
+    let (dying, link) = world.connect().await;
+    let _guard = dying.acquire(Request::new("a")).await.unwrap();
+    link.cut();
+    let key = world.store().keys().into_iter().find(|key| key.contains("/sessions/")).unwrap();
+    world.store().items.get_mut(&key).unwrap().value = "garbled".to_owned();
+    let client = world.client().await;
+    drop(client.acquire(Request::new("over").with_keep_for(ms(100))).await.unwrap());
+    let _held = client.acquire(Request::new("b")).await.unwrap();
+    sleep(TTL * 3).await;
+    assert_eq!(world.store().keys().iter().filter(|key| key.ends_with("/over")).count(), 0);
+    assert_eq!(client.list("").await.unwrap(), ["a", "b"]);
+    let error = client.inspect("a").await.unwrap_err();
+    assert!(error.to_string().contains(&format!("{key:?}")), "{error}");
 }

@@ -35,8 +35,15 @@ pub trait Store: Send + Sync + 'static {
     /// The keys that start with `prefix`, which is a folder and perhaps the start of a name.
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>>;
 
-    /// Whether versions are decimal numbers below 2<sup>47</sup> that rise with each write to a key,
-    /// in the order of the commits and across deletes. Tokens are then made from them. Otherwise
+    /// About `limit` of the keys in the folder `prefix`. `from` is empty, or the [`Page::next`] of any
+    /// client's earlier call. A client that lives only briefly sweeps one page. The default has all
+    /// keys on one.
+    async fn list_page(&self, prefix: &str, _from: &str, _limit: usize) -> Result<Page> {
+        Ok(Page { items: self.list(prefix).await?, next: String::new() })
+    }
+
+    /// Whether versions are decimal numbers that rise with each write to a key, in the order of the
+    /// commits and across deletes. Below 2<sup>47</sup>, tokens are then made from them. Otherwise
     /// they come from a counter in the store, which costs each request further writes.
     fn versions_rise(&self) -> bool {
         false
@@ -95,6 +102,15 @@ pub trait Store: Send + Sync + 'static {
     async fn missing_rights(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
+}
+
+/// A part of a folder.
+#[derive(Clone, Debug, Default)]
+pub struct Page {
+    /// Each with its key.
+    pub items: Vec<(String, Item)>,
+    /// Where the next page starts, as one line of ASCII. Empty after the last.
+    pub next: String,
 }
 
 /// A value as it was read. Its times are on the store's clock, from any fixed moment.

@@ -67,6 +67,12 @@ impl LockUrl {
         self.settings.own_thread = false;
     }
 
+    /// Sets [`Settings::read_only`]. Such a client is granted nothing, so it has no loss of data to
+    /// wait out.
+    pub fn make_read_only(&mut self) {
+        (self.settings.read_only, self.settings.allow_data_loss) = (true, true);
+    }
+
     /// The scheme, in lower case and without `://`.
     pub fn scheme(&self) -> &str {
         &self.scheme
@@ -183,8 +189,11 @@ impl fmt::Debug for LockUrl {
 
 /// The scheme as it is spelled, and what follows `://`.
 pub(crate) fn split_scheme(url: &str) -> Option<(&str, &str)> {
-    let plain = |b: u8| b.is_ascii_alphanumeric() || b"+-.".contains(&b);
-    url.split_once("://").filter(|(scheme, _)| scheme.bytes().all(plain))
+    let is_plain = |scheme: &str| {
+        let scheme = scheme.trim_start_matches("jdbc:").trim_start_matches("r2dbc:");
+        scheme.bytes().all(|b| b.is_ascii_alphanumeric() || b"+-._".contains(&b))
+    };
+    url.split_once("://").filter(|(scheme, _)| is_plain(scheme))
 }
 
 /// The user and the password may each stand before the hosts or among the settings.
@@ -227,6 +236,10 @@ fn parse_hosts(list: &str, syntax: &Syntax<'_>) -> Result<Vec<Host>> {
     }
     let parse = |host: &str| match host.get(..3) {
         Some("%2F" | "%2f") if is_database => Host::parse_socket(host, port.unwrap_or(0)),
+        // Go's MySQL driver writes `tcp(host:port)`.
+        Some("tcp") if is_database && host.starts_with("tcp(") => {
+            Host::parse(host.trim_start_matches("tcp(").trim_end_matches(')'), port.unwrap_or(0))
+        }
         _ => Host::parse(host, port.unwrap_or(0)),
     };
     list.split(',').map(str::trim).map(parse).collect()

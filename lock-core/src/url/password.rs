@@ -24,7 +24,10 @@ impl PasswordSource {
             Self::File(file) => {
                 let unreadable = |error| Error::invalid(format!("password_file={file:?}: {error}"));
                 let text = fs::read_to_string(file).map_err(unreadable)?;
-                Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+                match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+                    "" => Err(Error::invalid(format!("password_file={file:?} is empty"))),
+                    password => Ok(password.to_owned()),
+                }
             }
         }
     }

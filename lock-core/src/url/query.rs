@@ -26,6 +26,9 @@ const COMMON_KEYS: [&str; 16] = [
     "ssl_cert_reqs",
 ];
 
+/// A backend with more keys of its own than this does not get them listed in an error.
+const MOST_KEYS_SHOWN: usize = 12;
+
 #[derive(Default)]
 pub(super) struct Query {
     pub(super) options: Options,
@@ -64,6 +67,8 @@ impl Query {
             "max_waiters" => put(&mut options.max_waiters, number(value)),
             "thread" => put(&mut options.own_thread, own_thread(value)),
             "allow_data_loss" => put(&mut options.allow_data_loss, switch(value)),
+            // The spelling of Go's MySQL driver.
+            "tls" if value == "skip-verify" => put(&mut options.verify_server, Ok(false)),
             "tls" => put(&mut options.tls, switch(value)),
             "namespace" => put(&mut options.namespace, text(value)),
             "ca" => put(&mut options.ca, text(value)),
@@ -91,7 +96,11 @@ impl Query {
     }
 
     fn unknown(&self, key: &str, own_keys: &[&str]) -> Error {
-        let keys = [&COMMON_KEYS[..], own_keys].concat().join(", ");
+        let all = [&COMMON_KEYS[..], own_keys].concat();
+        let keys = match own_keys.len() {
+            0..=MOST_KEYS_SHOWN => all.join(", "),
+            _ => format!("{}, and those on the backend's page", COMMON_KEYS.join(", ")),
+        };
         // Anything else may be a key and its value, as in `password:pw`.
         let is_word = key.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
         // After a secret, the key may be the rest of that secret.
@@ -101,10 +110,21 @@ impl Query {
                 "an unknown setting follows {secret}; write `&` in a password as %26. The settings \
                  are {keys}"
             ),
-            None if is_word => format!("unknown setting {key:?}; the settings are {keys}"),
+            None if is_word => match most_similar(key, &all) {
+                Some(meant) => format!("unknown setting {key:?}; did you mean {meant}?"),
+                None => format!("unknown setting {key:?}; the settings are {keys}"),
+            },
             None => format!("a setting is not written as key=value; the settings are {keys}"),
         })
     }
+}
+
+/// The known key that `key` may be a slip for: one edit away, and one more for each six letters.
+fn most_similar<'a>(key: &str, known: &[&'a str]) -> Option<&'a str> {
+    let comparable = known.iter().filter(|known| key.len() <= known.len() * 2);
+    let distances = comparable.map(|known| (strsim::osa_distance(key, known), *known));
+    let (distance, nearest) = distances.min_by_key(|(distance, _)| *distance)?;
+    (distance <= 1 + key.len() / 6).then_some(nearest)
 }
 
 fn is_secret(key: &str) -> bool {

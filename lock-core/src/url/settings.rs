@@ -16,6 +16,9 @@ pub struct Settings {
     pub request_timeout: Duration,
     /// Whether two holders after a loss of data are better than a wait or a refusal.
     pub allow_data_loss: bool,
+    /// Whether the client only looks at locks. Its driver should then need only the right to read, and
+    /// make nothing on the server.
+    pub read_only: bool,
     pub(crate) fairness: Fairness,
     pub(crate) max_waiters: usize,
     pub(crate) own_thread: bool,
@@ -29,6 +32,7 @@ impl Default for Settings {
             namespace: "locks".to_owned(),
             request_timeout: Duration::from_secs(5),
             allow_data_loss: false,
+            read_only: false,
             fairness: Fairness::Fair,
             max_waiters: 100_000,
             own_thread: true,
@@ -46,6 +50,7 @@ impl Settings {
             namespace: options.namespace.clone().unwrap_or(default.namespace),
             request_timeout: options.request_timeout.unwrap_or(default.request_timeout),
             allow_data_loss: options.allow_data_loss.unwrap_or(default.allow_data_loss),
+            read_only: default.read_only,
             fairness: options.fairness.unwrap_or(default.fairness),
             max_waiters: options.max_waiters.unwrap_or(default.max_waiters),
             own_thread: options.own_thread.unwrap_or(default.own_thread),

@@ -7,30 +7,11 @@ use lock_core::{
 
 use crate::{
     config::invalid,
-    ssl_mode::{self, Defaults, SslMode},
+    keys::{self, Values},
+    ssl_mode::{self, SslMode},
 };
 
 pub(super) const PORT: u16 = 3306;
-/// Those from `charset` on have no effect here. They are taken, so that a URL which the application
-/// already has needs no change.
-pub(super) const SETTINGS: &[&str] = &[
-    "table",
-    "socket",
-    "sslmode",
-    "ssl-mode",
-    "ssl-ca",
-    "sslca",
-    "ssl-cert",
-    "sslcert",
-    "ssl-key",
-    "sslkey",
-    "charset",
-    "collation",
-    "timezone",
-    "time-zone",
-    "connect-timeout",
-    "statement-cache-capacity",
-];
 
 pub(super) struct Config {
     pub(super) url: LockUrl,
@@ -43,7 +24,9 @@ pub(super) struct Config {
 
 impl Config {
     pub(super) fn new(url: &LockUrl) -> Result<Self> {
-        let hosts = match (url.setting("socket"), url.hosts()) {
+        let values = Values::new(url, keys::MYSQL)?;
+        values.check(url)?;
+        let hosts = match (values.get("socket"), url.hosts()) {
             (Some(path), _) if path.starts_with('/') => vec![Host::new(path, 0)],
             (Some(path), _) => {
                 return Err(invalid(format!("the socket {path:?} is not an absolute path")));
@@ -56,7 +39,7 @@ impl Config {
             [] if url.setting("table").is_some_and(|table| table.contains('.')) => None,
             _ => return Err(invalid("name one database after the host, as in /shop")),
         };
-        let (ssl_mode, tls) = ssl_mode::parse(url, &Defaults::default())?;
+        let (ssl_mode, tls) = ssl_mode::parse(url, &values)?;
         Ok(Self { url: url.clone(), hosts, database, ssl_mode, tls })
     }
 }

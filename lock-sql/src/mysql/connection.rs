@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 
 use super::{config::Config, error::classify};
 use crate::{
-    link::{exchange, reconnector},
+    link::{exchange, lock_wait, reconnector},
     protocol::Reply,
     ssl_mode::SslMode,
     statement::Statement,
@@ -39,7 +39,7 @@ impl MySql {
 
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
         let mut conn = self.log_in(&endpoint).await?;
-        let wait = self.config.url.settings().request_timeout.as_secs().max(1);
+        let wait = lock_wait(self.config.url.settings()).as_secs().max(1);
         // Each undoes a server default that would leave a transaction open, hide rows, shift times, or have
         // requests that were given up pile up behind someone else's transaction.
         let set_up = [

@@ -1,12 +1,19 @@
 use lock_core::{Error, ErrorKind};
+use mysql_async::DriverError;
 
 use crate::store::Failure;
 
 const NO_SUCH_TABLE: u16 = 1146;
 
 pub(super) fn classify(error: mysql_async::Error) -> Failure {
-    let mysql_async::Error::Server(refusal) = error else {
-        return Error::from_cause(ErrorKind::Unavailable, error).into();
+    let refusal = match error {
+        mysql_async::Error::Server(refusal) => refusal,
+        mysql_async::Error::Driver(
+            DriverError::UnknownAuthPlugin { .. }
+            | DriverError::MysqlOldPasswordDisabled
+            | DriverError::CleartextPluginDisabled,
+        ) => return Error::from_cause(ErrorKind::PermissionDenied, error).into(),
+        _ => return Error::from_cause(ErrorKind::Unavailable, error).into(),
     };
     let kind = match (refusal.code, refusal.state.get(..2).unwrap_or_default()) {
         // No right to the database, host or table; a locked account; an expired password; TLS is needed.
@@ -17,10 +24,15 @@ pub(super) fn classify(error: mysql_async::Error) -> Failure {
         (1049, _) => ErrorKind::InvalidInput,
         // The disk or the table is full.
         (1021 | 1114, _) => ErrorKind::Overloaded,
-        // Too many connections; a lock wait timeout; read-only; a failed commit; killed; too slow.
-        (1040 | 1203 | 1226 | 1205 | 1290 | 1792 | 1836 | 1180 | 3024 | 4031, _) => {
-            ErrorKind::Unavailable
+        // Too many connections.
+        (1040 | 1203 | 1226, _) => return Error::refusal(refusal.message).into(),
+        (1205, _) => {
+            let message = "the table is locked by another session; if that is a backup, give mysqldump \
+                           --single-transaction";
+            return Error::refusal(message).into();
         }
+        // Read-only; a failed commit; killed; too slow.
+        (1290 | 1792 | 1836 | 1180 | 3024 | 4031, _) => ErrorKind::Unavailable,
         // The connection; a deadlock; interrupted.
         (_, "08" | "40" | "70") => ErrorKind::Unavailable,
         _ => ErrorKind::Other,

@@ -5,7 +5,7 @@ mod connection;
 mod error;
 mod probe;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use lock_core::{
     Result,
@@ -14,6 +14,7 @@ use lock_core::{
 
 use self::{config::Config, connection::MySql};
 use crate::{
+    keys,
     protocol::{Dialect, Table},
     statement::Statement,
     store,
@@ -49,8 +50,13 @@ impl Backend for MySqlBackend {
         &["mysql", "mariadb"]
     }
 
+    fn has_alias(&self, scheme: &str) -> bool {
+        matches!(keys::database_of(scheme), "mysql" | "mariadb" | "mysql2" | "trilogy")
+    }
+
     fn settings(&self) -> &[&str] {
-        config::SETTINGS
+        static SETTINGS: LazyLock<Vec<&str>> = LazyLock::new(|| keys::spellings(keys::MYSQL));
+        &SETTINGS
     }
 
     fn url_shape(&self, _scheme: &str) -> UrlShape {
@@ -67,7 +73,12 @@ impl Backend for MySqlBackend {
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
         let begin = vec!["START TRANSACTION".to_owned()];
-        let table = Table { name: crate::config::table(url, '`')?, dialect: &DIALECT, begin };
+        let table = Table {
+            name: crate::config::table(url, '`')?,
+            dialect: &DIALECT,
+            begin,
+            search_path: None,
+        };
         let config = Arc::new(Config::new(url)?);
         let connect = move || [(); 2].map(|()| MySql::new(&config, &config.hosts));
         Ok(Box::new(store::driver(url.settings(), table, connect)))

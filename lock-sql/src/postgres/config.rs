@@ -1,185 +1,170 @@
 //! The URLs of this backend, which are libpq's.
 
-use std::env;
+use std::{env, fs, path::PathBuf};
 
 use lock_core::{
     Result,
     driver::{Host, LockUrl, Tls},
 };
+use postgres_protocol::escape::escape_identifier;
+use tokio::sync::watch;
 use tokio_postgres::config::ChannelBinding;
 
+use super::{password_file, service_file};
 use crate::{
     config::invalid,
-    ssl_mode::{self, Defaults, SslMode},
+    keys::{self, Values},
+    ssl_mode::{self, SslMode},
 };
 
-pub(super) const PORT: u16 = 5432;
-/// Those from `connect_timeout` on have no effect here. They are taken, so that a URL which the
-/// application already has needs no change.
-pub(super) const SETTINGS: &[&str] = &[
-    "table",
-    "host",
-    "hostaddr",
-    "port",
-    "dbname",
-    "options",
-    "application_name",
-    "channel_binding",
-    "sslmode",
-    "ssl-mode",
-    "sslrootcert",
-    "ssl-root-cert",
-    "ssl-ca",
-    "sslcert",
-    "ssl-cert",
-    "sslkey",
-    "ssl-key",
-    "connect_timeout",
-    "target_session_attrs",
-    "load_balance_hosts",
-    "client_encoding",
-    "fallback_application_name",
-    "keepalives",
-    "keepalives_idle",
-    "keepalives_interval",
-    "keepalives_count",
-    "tcp_user_timeout",
-    "sslsni",
-    "sslnegotiation",
-    "statement-cache-capacity",
-    "pgbouncer",
-];
+const PORT: u16 = 5432;
+/// Where Debian's build and the makers' have their sockets.
+pub(super) const SOCKET_FOLDERS: &str = "/var/run/postgresql,/tmp";
 
 pub(super) struct Config {
     pub(super) url: LockUrl,
     pub(super) hosts: Vec<Host>,
     pub(super) ssl_mode: SslMode,
-    #[cfg_attr(not(feature = "tls"), expect(dead_code))]
     pub(super) tls: Tls,
+    pub(super) values: Values,
+    /// Each connection has a receiver, until it has stopped its requests.
+    pub(super) is_shut_down: watch::Sender<bool>,
     /// Without the user and the password.
     login: tokio_postgres::Config,
 }
 
 impl Config {
     pub(super) fn new(url: &LockUrl) -> Result<Self> {
-        let (ssl_mode, mut tls) = ssl_mode::parse(url, &tls_defaults())?;
-        // A URL with the common TLS settings is not one that psql takes.
-        if url.tls().is_none() {
-            refuse_unread_service(url)?;
-            if ssl_mode >= SslMode::VerifyCa {
-                refuse_revocation_lists()?;
-            }
+        let mut values = Values::new(url, keys::POSTGRES)?;
+        service_file::read(&mut values)?;
+        values.check(url)?;
+        add_files_in_home(&mut values);
+        let (ssl_mode, mut tls) = ssl_mode::parse(url, &values)?;
+        if ssl_mode >= SslMode::VerifyCa {
+            refuse_revocation_lists(url, &values)?;
         }
-        let mut hosts = hosts(url)?;
-        if let Some(address) = url.setting("hostaddr") {
+        let mut hosts = hosts(url, &values)?;
+        if let Some(address) = values.get("hostaddr").filter(|_| has_host(url, &values)) {
             let ([host], false) = (&hosts[..], address.contains(',')) else {
-                return Err(invalid("hostaddr needs a URL with exactly one host"));
+                return Err(invalid("hostaddr needs a URL with at most one host"));
             };
             tls.server_name.get_or_insert(host.name.clone());
             hosts = vec![Host::new(address, host.port)];
         }
-
-        let mut login = tokio_postgres::Config::new();
-        login.application_name(url.setting("application_name").unwrap_or("lock-any"));
-        let database = match url.segments() {
-            [] => None,
-            [name] => Some(&**name),
-            _ => return Err(invalid(format!("{:?} is not the name of a database", url.path()))),
-        };
-        if let Some(name) =
-            url.setting("dbname").or(database).map(str::to_owned).or(variable("PGDATABASE"))
-        {
-            login.dbname(name);
-        }
-        if let Some(options) = url.setting("options") {
-            login.options(options);
-        }
-        login.channel_binding(
-            match url.setting("channel_binding").or(variable("PGCHANNELBINDING").as_deref()) {
-                Some("disable") => ChannelBinding::Disable,
-                None | Some("prefer") => ChannelBinding::Prefer,
-                Some("require") => ChannelBinding::Require,
-                Some(_) => return Err(invalid("channel_binding is disable, prefer or require")),
-            },
-        );
-        Ok(Self { url: url.clone(), hosts, ssl_mode, tls, login })
+        let (login, is_shut_down) = (login(url, &values)?, watch::Sender::new(false));
+        Ok(Self { url: url.clone(), hosts, ssl_mode, tls, values, is_shut_down, login })
     }
 
-    /// For a new connection. Without a user, the crate takes the process's.
-    pub(super) async fn login(&self) -> Result<tokio_postgres::Config> {
+    /// For a new connection to `host`.
+    pub(super) async fn login(&self, host: &Host) -> Result<tokio_postgres::Config> {
         let mut login = self.login.clone();
         let (user, password) =
             self.url.current_credentials().await?.map(|c| (c.user, c.password)).unzip();
-        let given = |text: Option<String>| text.filter(|text| !text.is_empty());
-        if let Some(user) = given(user).or(variable("PGUSER")) {
-            login.user(user);
-        }
-        login.password(given(password).or(variable("PGPASSWORD")).unwrap_or_default());
+        let given = |text: Option<String>, key| {
+            text.filter(|text| !text.is_empty()).or(self.values.default(key).map(str::to_owned))
+        };
+        let user = given(user, "user").or_else(|| whoami::username().ok());
+        let user = user.ok_or_else(|| invalid("name a user, since this process's has no name"))?;
+        let password = given(password, "password").or_else(|| {
+            let name = match self.values.get("hostaddr") {
+                Some(_) => self.tls.name_of(host),
+                None => &host.name,
+            };
+            let database = login.get_dbname().unwrap_or(&user);
+            password_file::find(&self.password_file()?, (name, host.port), database, &user)
+        });
+        login.user(user).password(password.unwrap_or_default());
         Ok(login)
+    }
+
+    pub(super) fn password_file(&self) -> Option<PathBuf> {
+        let named = self.values.get("passfile").map(PathBuf::from);
+        named.or_else(|| Some(env::home_dir()?.join(".pgpass")))
+    }
+
+    /// The schemas that the URL wants a new table in.
+    pub(super) fn search_path(&self) -> Option<String> {
+        let schema = self.values.get("schema").map(escape_identifier);
+        schema.or(self.values.get("search_path").map(str::to_owned))
     }
 }
 
-fn hosts(url: &LockUrl) -> Result<Vec<Host>> {
-    let port = |text: &str| {
-        text.parse()
-            .map_err(|_| invalid(format!("the port {text:?} is not a number from 1 to 65535")))
+fn login(url: &LockUrl, values: &Values) -> Result<tokio_postgres::Config> {
+    let mut login = tokio_postgres::Config::new();
+    login.application_name(values.get("application_name").unwrap_or("lock-any"));
+    let database = match url.segments() {
+        [] => None,
+        [name] => Some(&**name),
+        _ => return Err(invalid(format!("{:?} is not the name of a database", url.path()))),
     };
-    let ports =
-        url.setting("port").map(|ports| ports.split(',').map(port).collect()).transpose()?;
+    if let Some(name) = values.in_url("dbname").or(database).or(values.default("dbname")) {
+        login.dbname(name);
+    }
+    if let Some(options) = values.get("options") {
+        login.options(options);
+    }
+    login.channel_binding(match values.get("channel_binding") {
+        Some("disable") => ChannelBinding::Disable,
+        None | Some("prefer") => ChannelBinding::Prefer,
+        Some("require") => ChannelBinding::Require,
+        Some(_) => return Err(invalid("channel_binding is disable, prefer or require")),
+    });
+    Ok(login)
+}
+
+fn has_host(url: &LockUrl, values: &Values) -> bool {
+    !url.hosts().is_empty() || values.get("host").is_some()
+}
+
+fn hosts(url: &LockUrl, values: &Values) -> Result<Vec<Host>> {
     let named = |names: &str, port| names.split(',').map(|name| Host::new(name, port)).collect();
-    let mut hosts: Vec<Host> = match (url.setting("host"), url.hosts()) {
-        (Some(names), hosts) => named(names, hosts.first().map_or(PORT, |host| host.port)),
+    let mut hosts: Vec<Host> = match (values.in_url("host"), url.hosts()) {
+        (Some(names), hosts) => named(names, hosts.first().map_or(0, |host| host.port)),
         (None, []) => {
-            let names = variable("PGHOST").unwrap_or("/var/run/postgresql,/tmp".to_owned());
-            named(&names, variable("PGPORT").map_or(Ok(PORT), |text| port(&text))?)
+            named(values.default("host").or(values.get("hostaddr")).unwrap_or(SOCKET_FOLDERS), 0)
         }
         (None, hosts) => hosts.to_vec(),
     };
-    let ports: Vec<u16> = ports.unwrap_or_default();
-    for (host, port) in hosts.iter_mut().zip(ports.iter().cycle()) {
-        host.port = *port;
+    // As for libpq, a default counts only if the URL has no port at all.
+    let has_port = hosts.iter().any(|host| host.port != 0);
+    let ports = values.in_url("port").or(values.default("port").filter(|_| !has_port));
+    for (host, port) in
+        hosts.iter_mut().zip(ports.iter().flat_map(|ports| ports.split(',')).cycle())
+    {
+        host.port =
+            port.trim().parse().ok().filter(|port| *port != 0).ok_or_else(|| {
+                invalid(format!("the port {port:?} is not a number from 1 to 65535"))
+            })?;
+    }
+    for host in hosts.iter_mut().filter(|host| host.port == 0) {
+        host.port = PORT;
     }
     Ok(hosts)
 }
 
-fn tls_defaults() -> Defaults {
-    let required = variable("PGREQUIRESSL").filter(|flag| flag.starts_with('1'));
-    Defaults {
-        mode: variable("PGSSLMODE").or(required.map(|_| "require".to_owned())),
-        authority: variable("PGSSLROOTCERT").or_else(|| file_in_home("root.crt")),
+/// Makes the files in `~/.postgresql` the defaults, where the environment names no others.
+fn add_files_in_home(values: &mut Values) {
+    let Some(folder) = env::home_dir().map(|home| home.join(".postgresql")) else { return };
+    // A server that asks for no certificate must stay usable beside a key that cannot be read.
+    let key = fs::read_to_string(folder.join("postgresql.key"));
+    let has_key = key.is_ok_and(|key| !key.contains("ENCRYPTED"));
+    let identity = [("sslcert", "postgresql.crt"), ("sslkey", "postgresql.key")];
+    let files = [("sslrootcert", "root.crt"), ("sslcrl", "root.crl")];
+    for (key, name) in files.into_iter().chain(identity.into_iter().filter(|_| has_key)) {
+        if values.default(key).is_none() && folder.join(name).exists() {
+            values.set_default(key, folder.join(name).display().to_string());
+        }
     }
 }
 
-/// A service may ask for more TLS than the default.
-fn refuse_unread_service(url: &LockUrl) -> Result<()> {
-    let has_mode = url.setting("sslmode").or(url.setting("ssl-mode")).is_some();
-    match variable("PGSERVICE") {
-        Some(service) if !has_mode => Err(invalid(format!(
-            "psql takes its TLS settings from the service {service:?}, which lock-any does not read; \
-             add sslmode to the URL"
-        ))),
-        _ => Ok(()),
-    }
-}
-
-/// psql would refuse a certificate that one of them revokes.
-fn refuse_revocation_lists() -> Result<()> {
-    let list =
-        variable("PGSSLCRL").or(variable("PGSSLCRLDIR")).or_else(|| file_in_home("root.crl"));
-    list.map_or(Ok(()), |list| {
+/// psql would refuse a certificate that one of them revokes. A URL with the common TLS settings is not
+/// one that psql takes, so the defaults do not count for it.
+fn refuse_revocation_lists(url: &LockUrl, values: &Values) -> Result<()> {
+    let list = |key| if url.tls().is_some() { values.in_url(key) } else { values.get(key) };
+    list("sslcrl").or(list("sslcrldir")).map_or(Ok(()), |list| {
         Err(invalid(format!(
             "psql checks the server against the revocation list {list:?}, which lock-any cannot; to \
              connect without it, name the authority with ca=FILE"
         )))
     })
-}
-
-/// The path of a file in `~/.postgresql`, if it exists.
-fn file_in_home(name: &str) -> Option<String> {
-    let file = env::home_dir()?.join(".postgresql").join(name);
-    file.exists().then(|| file.display().to_string())
-}
-
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -1,6 +1,10 @@
 //! One connection to the primary. It uses only simple queries, which any pooler passes on.
 
-use std::{collections::HashSet, future::poll_fn, io, net::SocketAddr, slice, sync::Arc};
+use std::{
+    collections::HashSet,
+    slice,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -9,23 +13,19 @@ use lock_core::{
     driver::util::{Endpoint, Reconnector},
 };
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-};
-use tokio_postgres::{AsyncMessage, Client, NoTls, SimpleQueryMessage, config, tls::TlsConnect};
+use tokio_postgres::SimpleQueryMessage;
 
 use super::{
     config::Config,
     error::classify,
     listen::{Listeners, notify},
     prepared::{self, Prepared},
+    socket::{Dialer, Socket},
     table,
 };
 use crate::{
-    link::{exchange, reconnector},
+    link::{exchange, lock_wait, reconnector},
     protocol::{Reply, Table},
-    ssl_mode::SslMode,
     statement::Statement,
     store::{Database, Failure},
 };
@@ -39,7 +39,7 @@ pub(super) struct Postgres {
 }
 
 struct Connection {
-    client: Client,
+    socket: Socket,
     channels: Mutex<HashSet<String>>,
     syncs_to_disk: bool,
     /// Whether no pooler is on the way, so that the connection can keep prepared statements.
@@ -62,12 +62,21 @@ impl Postgres {
     }
 
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
-        let (client, local) = self.log_in(&endpoint).await?;
+        let (config, listeners) =
+            (self.config.clone(), self.listens.then(|| self.listeners.clone()));
+        let socket = Dialer { config, endpoint: endpoint.clone(), listeners }.log_in().await?;
+        // A role that only looks may be read-only by default.
+        let is_replica = match self.config.url.settings().read_only {
+            true => "CASE WHEN pg_is_in_recovery() THEN 'on' ELSE 'off' END",
+            false => "current_setting('transaction_read_only')",
+        };
         let probe = format!(
-            "SELECT current_setting('transaction_read_only'), current_setting('fsync'), {}, host(inet_server_addr())",
-            local.map_or("NULL".to_owned(), |local| prepared::probe(local, endpoint.address()))
+            "SELECT {is_replica}, current_setting('fsync'), {}, host(inet_server_addr())",
+            socket
+                .local
+                .map_or("NULL".to_owned(), |local| prepared::probe(local, endpoint.address()))
         );
-        let replies = query(&client, &probe).await.map_err(|failure| failure.error)?;
+        let replies = query(&socket, &probe).await.map_err(|failure| failure.error)?;
         let setting = |at: usize| Some(&**replies.first()?.rows.first()?.get(at)?);
         if setting(0) != Some("off") {
             return Err(Error::new(ErrorKind::Unavailable, "this is a read-only replica"));
@@ -76,73 +85,42 @@ impl Postgres {
             syncs_to_disk: setting(1) == Some("on"),
             is_direct: setting(2) == Some("off"),
             is_at_address: setting(3) == Some(&endpoint.address().ip().to_string()),
-            client,
+            socket,
             prepared: Mutex::default(),
             channels: Mutex::default(),
         })
     }
-
-    /// Also returns the connection's own address, if it is over TCP.
-    async fn log_in(&self, endpoint: &Endpoint) -> Result<(Client, Option<SocketAddr>)> {
-        let (mut login, host) = (self.config.login().await?, endpoint.host());
-        let unreachable = |error: io::Error| Error::from_cause(ErrorKind::Unavailable, error);
-        login.ssl_mode(config::SslMode::Disable);
-        #[cfg(unix)]
-        if let Some(folder) = host.socket() {
-            let stream =
-                tokio::net::UnixStream::connect(folder.join(format!(".s.PGSQL.{}", host.port)))
-                    .await;
-            return Ok((
-                self.start(&login, stream.map_err(unreachable)?, NoTls, endpoint).await?,
-                None,
-            ));
-        }
-        let stream = TcpStream::connect(endpoint.address()).await.map_err(unreachable)?;
-        stream.set_nodelay(true).map_err(unreachable)?;
-        let local = Some(stream.local_addr().map_err(unreachable)?);
-        login.ssl_mode(match self.config.ssl_mode {
-            SslMode::Disable => config::SslMode::Disable,
-            SslMode::Prefer => config::SslMode::Prefer,
-            _ => config::SslMode::Require,
-        });
-        #[cfg(feature = "tls")]
-        if self.config.ssl_mode != SslMode::Disable {
-            let tls = super::tls::connector(self.config.ssl_mode, &self.config.tls, host)?;
-            return Ok((self.start(&login, stream, tls, endpoint).await?, local));
-        }
-        Ok((self.start(&login, stream, NoTls, endpoint).await?, local))
-    }
-
-    async fn start<S, T>(
-        &self,
-        login: &config::Config,
-        stream: S,
-        tls: T,
-        endpoint: &Endpoint,
-    ) -> Result<Client>
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        T: TlsConnect<S, Stream: Send + 'static>,
-    {
-        let connected = login.connect_raw(stream, tls).await;
-        let (client, mut connection) = connected.map_err(|error| classify(error).error)?;
-        let (listeners, closing) = (self.listens.then(|| self.listeners.clone()), endpoint.clone());
-        endpoint.spawn(async move {
-            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-                if let (AsyncMessage::Notification(heard), Some(listeners)) = (message, &listeners)
-                {
-                    listeners.hear(heard.channel());
-                }
-            }
-            closing.close();
-        });
-        Ok(client)
-    }
 }
 
-async fn query(client: &Client, script: &str) -> Result<Vec<Reply>, Failure> {
+/// Puts all of `statements` into transactions, so that no default of the server or the role changes what
+/// they see, or how long they wait. Also says of each statement in the script whether it was given.
+fn in_transactions(statements: Vec<String>, config: &Config) -> (String, Vec<bool>) {
+    let wait = lock_wait(config.url.settings()).as_millis().max(1);
+    let begin = [
+        "BEGIN ISOLATION LEVEL READ COMMITTED".to_owned(),
+        format!("SET LOCAL lock_timeout = {wait}"),
+    ];
+    let (mut script, mut is_open) = (Vec::new(), false);
+    for statement in statements {
+        if !is_open {
+            script.extend(begin.iter().map(|sql| (sql.clone(), false)));
+        }
+        is_open = statement != "COMMIT";
+        script.push((statement, true));
+    }
+    script.extend(is_open.then(|| ("COMMIT".to_owned(), false)));
+    let (script, is_given): (Vec<_>, _) = script.into_iter().unzip();
+    (script.join(";\n"), is_given)
+}
+
+async fn query(socket: &Socket, script: &str) -> Result<Vec<Reply>, Failure> {
     let (mut replies, mut rows) = (Vec::new(), Vec::<Vec<String>>::new());
-    for message in client.simple_query(script).await.map_err(classify)? {
+    socket.unanswered.fetch_add(1, Relaxed);
+    let outcome = socket.client.simple_query(script).await;
+    if !outcome.as_ref().is_err_and(|error| error.as_db_error().is_none()) {
+        socket.unanswered.fetch_sub(1, Relaxed);
+    }
+    for message in outcome.map_err(classify)? {
         match message {
             SimpleQueryMessage::Row(row) => {
                 let column = |at| row.try_get(at).ok().flatten().unwrap_or_default().to_owned();
@@ -167,31 +145,36 @@ impl Database for Postgres {
         } else {
             Vec::from_iter(self.listeners.probe())
         };
-        let (script, newly_prepared) = {
+        let ((script, is_given), newly_prepared) = {
             let prepared = link.prepared.lock();
             let (preparing, new) = prepared.plan(if link.is_direct { statements } else { &[] });
             let mut script: Vec<_> =
                 statements.iter().map(|statement| prepared.sql(statement)).collect();
             script.extend(preparing.into_iter().chain(further.iter().cloned()));
-            (script.join(";\n"), new)
+            (in_transactions(script, &self.config), new)
         };
         let request = async {
-            let outcome = query(&link.client, &script).await;
+            let outcome = query(&link.socket, &script).await;
             if outcome.as_ref().is_err_and(|failure| failure.error.kind() != ErrorKind::Unavailable)
             {
-                query(&link.client, "ROLLBACK").await?;
+                query(&link.socket, "ROLLBACK").await?;
             }
             outcome
         };
         let replies = exchange(&link, request).await?;
+        // A commit that was cancelled in its wait for a standby is answered as a success.
+        if link.endpoint().is_closed() {
+            return Err(Error::new(ErrorKind::Unavailable, "the connection was lost").into());
+        }
         link.prepared.lock().add(newly_prepared);
         if self.listens && !further.is_empty() {
             self.listeners.listening();
         }
-        Ok(replies)
+        let replies = replies.into_iter().zip(is_given);
+        Ok(replies.filter_map(|(reply, is_given)| is_given.then_some(reply)).collect())
     }
 
-    async fn find(&self, table: &Table) -> Result<Table> {
+    async fn find(&self, table: &Table) -> Result<Option<Table>> {
         table::find(self, table).await
     }
 

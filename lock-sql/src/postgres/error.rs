@@ -16,6 +16,12 @@ pub(super) fn classify(error: tokio_postgres::Error) -> Failure {
         ("08P01", _) if message.starts_with("no such") || message.starts_with("unsupported") => {
             ErrorKind::InvalidInput
         }
+        // Too many connections; starting or stopping.
+        ("53300" | "57P03", _) => return Error::refusal(message).into(),
+        ("08P01", _) if message.starts_with("no more connections") => {
+            return Error::refusal(message).into();
+        }
+        ("55P03", _) => return Error::refusal("the table is locked by another transaction").into(),
         // No such database, or schema.
         (_, "3D" | "3F") => ErrorKind::InvalidInput,
         // The disk is full.
@@ -23,7 +29,7 @@ pub(super) fn classify(error: tokio_postgres::Error) -> Failure {
         // A prepared statement is outdated or gone. A new connection prepares it again.
         ("0A000", _) if message.starts_with("cached plan") => ErrorKind::Unavailable,
         ("26000", _) => ErrorKind::Unavailable,
-        // Read-only; the connection; a deadlock; resources; a lock timeout; an operator; the system.
+        // Read-only; the connection; a deadlock; resources; an object in use; an operator; the system.
         ("25006", _) | (_, "08" | "40" | "53" | "55" | "57" | "58") => ErrorKind::Unavailable,
         _ => ErrorKind::Other,
     };

@@ -4,21 +4,27 @@ mod config;
 mod connection;
 mod error;
 mod listen;
+mod password_file;
 mod prepared;
 mod probe;
+mod service_file;
+mod socket;
 mod table;
 #[cfg(feature = "tls")]
 mod tls;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use async_trait::async_trait;
 use lock_core::{
     Result,
-    driver::{Backend, Driver, LockUrl, UrlShape},
+    driver::{Backend, Driver, LockUrl, Session, UrlShape},
+    store::StoreDriver,
 };
 
 use self::{config::Config, connection::Postgres};
 use crate::{
+    keys,
     protocol::{Dialect, Table, raise_on_conflict, set_returning},
     store,
 };
@@ -43,16 +49,17 @@ impl Backend for PostgresBackend {
         &["postgres", "postgresql"]
     }
 
+    fn has_alias(&self, scheme: &str) -> bool {
+        matches!(keys::database_of(scheme), "postgres" | "postgresql" | "postgis" | "pgsql")
+    }
+
     fn settings(&self) -> &[&str] {
-        config::SETTINGS
+        static SETTINGS: LazyLock<Vec<&str>> = LazyLock::new(|| keys::spellings(keys::POSTGRES));
+        &SETTINGS
     }
 
     fn url_shape(&self, _scheme: &str) -> UrlShape {
         UrlShape::Database
-    }
-
-    fn default_port(&self, _scheme: &str) -> Option<u16> {
-        Some(config::PORT)
     }
 
     fn supports_tls(&self) -> bool {
@@ -60,15 +67,29 @@ impl Backend for PostgresBackend {
     }
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
-        let begin = vec![
-            "BEGIN ISOLATION LEVEL READ COMMITTED".to_owned(),
-            // A grant must survive a crash, whatever the server's default is.
-            "SET LOCAL synchronous_commit = on".to_owned(),
-            // Otherwise requests that were given up would pile up behind someone else's transaction.
-            format!("SET LOCAL lock_timeout = {}", url.settings().request_timeout.as_millis()),
-        ];
-        let table = Table { name: crate::config::table(url, '"')?, dialect: &DIALECT, begin };
-        let config = Arc::new(Config::new(url)?);
-        Ok(Box::new(store::driver(url.settings(), table, move || Postgres::pair(&config))))
+        let (name, config) = (crate::config::table(url, '"')?, Arc::new(Config::new(url)?));
+        // The connection begins each transaction. A grant must survive a crash, whatever the default is.
+        let begin = vec!["SET LOCAL synchronous_commit = on".to_owned()];
+        let table = Table { name, dialect: &DIALECT, begin, search_path: config.search_path() };
+        let for_sessions = config.clone();
+        let store = store::driver(url.settings(), table, move || Postgres::pair(&for_sessions));
+        Ok(Box::new(PostgresDriver { store, config }))
+    }
+}
+
+struct PostgresDriver {
+    store: StoreDriver,
+    config: Arc<Config>,
+}
+
+#[async_trait]
+impl Driver for PostgresDriver {
+    async fn open(&self) -> Result<Arc<dyn Session>> {
+        self.store.open().await
+    }
+
+    async fn shut_down(&self) {
+        self.config.is_shut_down.send_replace(true);
+        self.config.is_shut_down.closed().await;
     }
 }

@@ -5,9 +5,9 @@ use lock_core::{Error, ErrorKind, Result};
 
 use crate::{
     config::invalid,
-    protocol::Table,
-    statement::Statement,
-    store::{Database, with_cure},
+    protocol::{Table, malformed},
+    statement::{Statement, Value},
+    store::Database,
 };
 
 /// Held while a table is made, so that two roles do not make one each. It is "lock_any" in ASCII.
@@ -32,30 +32,30 @@ pub(super) fn create(table: &Table) -> Vec<Statement> {
         "DO $lock_any$ BEGIN PERFORM pg_advisory_xact_lock({ADVISORY_LOCK}); \
          IF NOT EXISTS ({candidates}) THEN {create}; {fill}; END IF; END $lock_any$"
     );
-    table.begin.iter().cloned().chain([block, "COMMIT".to_owned()]).map(Statement::plain).collect()
+    let prefer = |schemas: &String| {
+        let sql = "SELECT set_config('search_path', concat_ws(',', ?::text, \
+                   nullif(current_setting('search_path'), '')), true)";
+        Statement::new(sql.to_owned(), [Value::text(schemas)])
+    };
+    let begin =
+        table.begin.iter().map(Statement::plain).chain(table.search_path.iter().map(prefer));
+    begin.chain([&*block, "COMMIT"].map(Statement::plain)).collect()
 }
 
-/// The one table of this name in the database, with its schema. It is made if there is none.
-pub(super) async fn find(database: &dyn Database, table: &Table) -> Result<Table> {
-    let select = Statement::plain(candidates(table));
-    let run = async |mut statements: Vec<Statement>| {
-        let at = statements.len();
-        statements.push(select.clone());
-        let replies =
-            database.run(&statements).await.map_err(|failure| with_cure(failure.error, table))?;
-        Ok::<_, Error>(replies.into_iter().nth(at).map(|reply| reply.rows).unwrap_or_default())
-    };
-    let mut found = run(Vec::new()).await?;
-    if found.is_empty() {
-        found = run(create(table)).await?;
-    }
+/// The one table of this name in the database, with its schema.
+pub(super) async fn find(database: &dyn Database, table: &Table) -> Result<Option<Table>> {
+    let replies = database.run(&[Statement::plain(candidates(table))]).await;
+    let first = replies.map_err(|failure| failure.error)?.into_iter().next();
+    let found = first.ok_or_else(malformed)?.rows;
     let found: Vec<&[String; 3]> = found.iter().filter_map(|row| row.first_chunk()).collect();
     match found[..] {
-        [] => Err(invalid(format!("{} is not a table; name another with table=", table.name))),
+        [] => Ok(None),
         [[name, ..]] if name.contains('?') => Err(invalid(format!(
             "the table is {name}, and a schema with `?` in its name cannot be used"
         ))),
-        [[name, _, may_use]] if may_use == "t" => Ok(Table { name: name.clone(), ..table.clone() }),
+        [[name, _, may_use]] if may_use == "t" => {
+            Ok(Some(Table { name: name.clone(), ..table.clone() }))
+        }
         [[name, schema, _]] => {
             let message = format!(
                 "the locks of this database are in {name}; an administrator can run: GRANT USAGE ON SCHEMA \

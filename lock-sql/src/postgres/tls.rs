@@ -2,37 +2,44 @@
 
 use std::sync::Arc;
 
-use lock_core::{
-    Error, ErrorKind, Result,
-    driver::{Host, Tls},
-};
+use lock_core::{Error, ErrorKind, Result, driver::Host};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    SupportedProtocolVersion,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
     crypto::{
         CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature,
-        verify_tls13_signature,
+        verify_tls13_signature, verify_tls13_signature_with_raw_key,
     },
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    pki_types::{
+        CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+        pem::PemObject,
+    },
     server::ParsedCertificate,
+    sign::{CertifiedKey, SingleCertAndKey},
+    version,
 };
 use tokio::net::TcpStream;
 use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres_rustls::MakeRustlsConnect;
+use webpki::RawPublicKeyEntity;
+use x509_cert::der::{Decode, Encode};
 
-use crate::ssl_mode::SslMode;
+use super::config::Config;
+use crate::{keys::Values, ssl_mode::SslMode};
 
 type Connector = <MakeRustlsConnect as MakeTlsConnect<TcpStream>>::TlsConnect;
 
-pub(super) fn connector(mode: SslMode, tls: &Tls, host: &Host) -> Result<Connector> {
+pub(super) fn connector(settings: &Config, host: &Host) -> Result<Connector> {
+    let (mode, tls) = (settings.ssl_mode, &settings.tls);
     let pems = tls.load()?;
     let provider = CryptoProvider::get_default().cloned();
     let provider = provider.unwrap_or_else(|| Arc::new(aws_lc_rs::default_provider()));
     let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
+        .with_protocol_versions(&versions(&settings.values))
         .map_err(invalid)?;
     let mut roots = RootCertStore::empty();
     let named = pems.ca.as_deref().map(certificates).transpose()?;
@@ -48,18 +55,43 @@ pub(super) fn connector(mode: SslMode, tls: &Tls, host: &Host) -> Result<Connect
         named: named.unwrap_or_default(),
         algorithms,
     }));
-    let config = match &pems.identity {
+    let mut config = match &pems.identity {
         Some((cert, key)) => {
             let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(invalid)?;
-            builder.with_client_auth_cert(certificates(cert)?, key).map_err(invalid)?
+            // `with_client_auth_cert` would parse the certificate, and so refuse one of version 1.
+            let key =
+                builder.crypto_provider().key_provider.load_private_key(key).map_err(invalid)?;
+            let identity = SingleCertAndKey::from(CertifiedKey::new(certificates(cert)?, key));
+            builder.with_client_cert_resolver(Arc::new(identity))
         }
         None => builder.with_no_client_auth(),
     };
+    config.enable_sni = settings.values.get("sslsni") != Some("0");
     MakeTlsConnect::<TcpStream>::make_tls_connect(
         &mut MakeRustlsConnect::new(config),
         tls.name_of(host),
     )
     .map_err(invalid)
+}
+
+fn versions(values: &Values) -> Vec<&'static SupportedProtocolVersion> {
+    let bound = |key| values.get(key).map(str::to_ascii_lowercase);
+    let (least, most) = (bound("ssl_min_protocol_version"), bound("ssl_max_protocol_version"));
+    let is_within = |name: &str| {
+        least.as_deref().is_none_or(|least| least <= name)
+            && most.as_deref().is_none_or(|most| name <= most)
+    };
+    let known = [("tlsv1.2", &version::TLS12), ("tlsv1.3", &version::TLS13)];
+    known.into_iter().filter_map(|(name, version)| is_within(name).then_some(version)).collect()
+}
+
+/// webpki reads only certificates of version 3, and `openssl x509 -req` makes version 1.
+fn public_key(
+    certificate: &CertificateDer<'_>,
+) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
+    let parsed = x509_cert::Certificate::from_der(certificate);
+    let key = parsed.and_then(|parsed| parsed.tbs_certificate.subject_public_key_info.to_der());
+    Ok(key.map_err(|_| CertificateError::BadEncoding)?.into())
 }
 
 fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
@@ -118,7 +150,20 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        if ParsedCertificate::try_from(certificate).is_ok() {
+            return verify_tls12_signature(message, certificate, signature, &self.algorithms);
+        }
+        let key = public_key(certificate)?;
+        let key = RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        let schemes =
+            self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signature.scheme);
+        let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
+        match algorithms
+            .any(|one| key.verify_signature(*one, message, signature.signature()).is_ok())
+        {
+            true => Ok(HandshakeSignatureValid::assertion()),
+            false => Err(CertificateError::BadSignature.into()),
+        }
     }
 
     fn verify_tls13_signature(
@@ -127,7 +172,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        if ParsedCertificate::try_from(certificate).is_ok() {
+            return verify_tls13_signature(message, certificate, signature, &self.algorithms);
+        }
+        let key = public_key(certificate)?;
+        verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -8,15 +8,22 @@
 use std::{
     fs::{self, File},
     io,
+    ops::Range,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use lock_core::{Error, ErrorKind, Result};
+use nix::{
+    fcntl::{FcntlArg, fcntl},
+    libc::{F_RDLCK, F_UNLCK, F_WRLCK, flock, off_t},
+};
 
 use super::error::of_io;
 
-const BYTES_PER_NAME: i64 = 1 << 32;
+/// Where `off_t` has 32 bits the bytes are others, so such a process sees only the claims of its like.
+const BYTES_PER_NAME: off_t = 1 << (off_t::BITS / 2);
+const NAMES: u32 = 1 << (off_t::BITS / 2 - 2);
 
 pub(super) struct Claim {
     path: PathBuf,
@@ -35,8 +42,8 @@ impl Claim {
         let name = real.file_name().unwrap_or_default().as_bytes();
         let hash =
             name.iter().fold(0_u32, |hash, byte| hash.wrapping_mul(16_777_619) ^ u32::from(*byte));
-        let first = i64::from(hash % (1 << 30)) * BYTES_PER_NAME;
-        let own = first + (identity.1.cast_signed()).rem_euclid(BYTES_PER_NAME - 2) + 1;
+        let first = (hash % NAMES) as off_t * BYTES_PER_NAME;
+        let own = first + (identity.1 as off_t).rem_euclid(BYTES_PER_NAME - 2) + 1;
         let others = [first..own, own + 1..first + BYTES_PER_NAME];
         if is_contested(&directory, own, others).map_err(failed)? {
             let message =
@@ -64,13 +71,7 @@ fn identity(path: &Path) -> io::Result<(u64, u64)> {
 }
 
 /// Locks the byte `own`, and then says whether anyone has one of `others`.
-#[cfg(target_os = "linux")]
-fn is_contested(directory: &File, own: i64, others: [std::ops::Range<i64>; 2]) -> io::Result<bool> {
-    use nix::{
-        fcntl::{FcntlArg, fcntl},
-        libc::{F_RDLCK, F_UNLCK, F_WRLCK, flock},
-    };
-
+fn is_contested(directory: &File, own: off_t, others: [Range<off_t>; 2]) -> io::Result<bool> {
     let lock = |kind: i32, l_start, l_len| flock {
         l_type: kind as _,
         l_whence: 0,
@@ -87,9 +88,4 @@ fn is_contested(directory: &File, own: i64, others: [std::ops::Range<i64>; 2]) -
         }
     }
     Ok(false)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_contested(_: &File, _: i64, _: [std::ops::Range<i64>; 2]) -> io::Result<bool> {
-    Err(io::ErrorKind::Unsupported.into())
 }

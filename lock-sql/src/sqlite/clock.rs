@@ -22,9 +22,7 @@ pub(super) struct Clock {
 impl Clock {
     /// Finds this boot's offset in `table`, or stores it.
     pub(super) fn of(db: &Connection, table: &str, boot: &str) -> rusqlite::Result<Self> {
-        let find = format!("SELECT written FROM {table} WHERE name = '$clock' AND value = ?1");
-        let find = || db.query_row(&find, [boot], |row| Ok(Self { offset: row.get(0)? }));
-        if let Some(clock) = find().optional()? {
+        if let Some(clock) = Self::find(db, table, boot).optional()? {
             return Ok(clock);
         }
         // Never before the last write, in case the wall clock has not been set yet.
@@ -33,9 +31,23 @@ impl Clock {
              SELECT '$clock', 0, MAX(?1, COALESCE(MAX(written), 0)) - ?2, ?3 FROM {table} WHERE name > '$clock' \
              ON CONFLICT (name) DO UPDATE SET written = excluded.written, value = ?3 WHERE value <> ?3"
         );
-        let wall = micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        db.execute(&store, params![wall, monotonic()?, boot])?;
-        find()
+        db.execute(&store, params![wall(), monotonic()?, boot])?;
+        Self::find(db, table, boot)
+    }
+
+    /// Finds this boot's offset, or goes by the wall clock as the first writer will.
+    pub(super) fn without_storing(
+        db: &Connection,
+        table: &str,
+        boot: &str,
+    ) -> rusqlite::Result<Self> {
+        let stored = Self::find(db, table, boot).optional()?;
+        Ok(stored.unwrap_or(Self { offset: wall() - monotonic()? }))
+    }
+
+    fn find(db: &Connection, table: &str, boot: &str) -> rusqlite::Result<Self> {
+        let find = format!("SELECT written FROM {table} WHERE name = '$clock' AND value = ?1");
+        db.query_row(&find, [boot], |row| Ok(Self { offset: row.get(0)? }))
     }
 
     /// In microseconds.
@@ -52,6 +64,10 @@ pub(super) fn boot_id() -> Result<String> {
         )
     })?;
     Ok(id.trim().to_owned())
+}
+
+fn wall() -> i64 {
+    micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
 fn monotonic() -> rusqlite::Result<i64> {

@@ -17,7 +17,7 @@ use super::{
     claim::Claim,
     clock::{Clock, boot_id},
     error::{classify, of_io},
-    location,
+    location, read_only,
 };
 use crate::{
     config::invalid,
@@ -31,11 +31,12 @@ pub(super) struct Config {
     /// As the URL has it.
     pub(super) typed_path: PathBuf,
     pub(super) may_create: bool,
+    pub(super) is_read_only: bool,
     pub(super) table: Table,
     pub(super) timeouts: Timeouts,
 }
 
-type Job = (Vec<Statement>, oneshot::Sender<Result<Vec<Reply>>>);
+type Job = (Vec<Statement>, oneshot::Sender<Result<Vec<Reply>, Failure>>);
 
 /// The thread ends when this is dropped.
 pub(super) struct Sqlite(Result<mpsc::Sender<Job>>);
@@ -46,9 +47,15 @@ impl Sqlite {
         let serve = move || {
             let mut connection = None;
             for (statements, reply) in jobs {
-                if !reply.is_closed() {
-                    let _ = reply.send(open_and_run(&mut connection, &config, &statements));
+                if reply.is_closed() {
+                    continue;
                 }
+                let _ = reply.send(match config.is_read_only {
+                    true => read_only::run(&config, &statements),
+                    false => {
+                        open_and_run(&mut connection, &config, &statements).map_err(Failure::from)
+                    }
+                });
             }
         };
         let started = thread::Builder::new().name("lock-any-sqlite".to_owned()).spawn(serve);
@@ -61,50 +68,55 @@ impl Database for Sqlite {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
         let (reply, replied) = oneshot::channel();
         let _ = self.0.as_ref().map_err(Error::clone)?.send((statements.to_vec(), reply));
-        Ok(replied
-            .await
-            .map_err(|_| Error::new(ErrorKind::Lost, "SQLite's thread has ended"))??)
+        replied.await.map_err(|_| Error::new(ErrorKind::Lost, "SQLite's thread has ended"))?
     }
 }
 
 fn open_and_run(
-    connection: &mut Option<Connection>,
+    connection: &mut Option<(Connection, Claim)>,
     config: &Config,
     statements: &[Statement],
 ) -> Result<Vec<Reply>> {
-    let connection = match connection {
+    let (connection, claim) = match connection {
         Some(connection) => connection,
         None => connection.insert(Connection::open(config)?),
     };
     let give_up = Instant::now() + (config.timeouts.renewal * 2).min(config.timeouts.request / 2);
-    connection.claim.check()?;
+    claim.check()?;
     let run = |statement: &Statement| while_busy(give_up, || connection.run(statement));
     let replies = statements.iter().map(run).collect();
     if !connection.db.is_autocommit() {
         connection.db.execute_batch("ROLLBACK").map_err(classify)?;
     }
-    connection.claim.check()?;
+    claim.check()?;
     replies
 }
 
-struct Connection {
-    db: rusqlite::Connection,
-    clock: Clock,
-    claim: Claim,
-}
-
-impl Connection {
-    fn open(config: &Config) -> Result<Self> {
-        let (Config { path, table, .. }, boot) = (config, boot_id()?);
-        let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        flags.set(OpenFlags::SQLITE_OPEN_CREATE, config.may_create);
-        location::refuse_missing_slash(&config.typed_path, path)?;
-        // SQLite has one message for all the reasons why it cannot open a file.
-        let needed = path.parent().filter(|_| config.may_create).unwrap_or(path);
+impl Config {
+    /// SQLite has one message for all the reasons why it cannot open a file.
+    pub(super) fn check_path(&self) -> Result<()> {
+        let path = &self.path;
+        location::refuse_missing_slash(&self.typed_path, path)?;
+        let needed = path.parent().filter(|_| self.may_create).unwrap_or(path);
         fs::metadata(needed).map_err(|error| of_io(&format!("{needed:?}"), error))?;
         if path.is_dir() {
             return Err(invalid(format!("{path:?} is a directory; name a file in it")));
         }
+        Ok(())
+    }
+}
+
+pub(super) struct Connection {
+    pub(super) db: rusqlite::Connection,
+    pub(super) clock: Clock,
+}
+
+impl Connection {
+    fn open(config: &Config) -> Result<(Self, Claim)> {
+        let (Config { path, table, .. }, boot) = (config, boot_id()?);
+        let mut flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        flags.set(OpenFlags::SQLITE_OPEN_CREATE, config.may_create);
+        config.check_path()?;
         let db = rusqlite::Connection::open_with_flags(path, flags).map_err(classify)?;
         location::check(path)?;
         let claim = Claim::take(path)?;
@@ -126,10 +138,10 @@ impl Connection {
             Clock::of(&db, &table.name, &boot)
         };
         let clock = while_busy(Instant::now() + config.timeouts.request / 2, set_up)?;
-        Ok(Self { db, clock, claim })
+        Ok((Self { db, clock }, claim))
     }
 
-    fn run(&self, statement: &Statement) -> rusqlite::Result<Reply> {
+    pub(super) fn run(&self, statement: &Statement) -> rusqlite::Result<Reply> {
         if statement.is_worth_preparing() {
             self.execute(&mut *self.db.prepare_cached(&statement.sql)?, &statement.values)
         } else {

@@ -5,6 +5,7 @@ mod clock;
 mod connection;
 mod error;
 mod location;
+mod read_only;
 
 use std::{path, sync::Arc};
 
@@ -80,7 +81,7 @@ impl Backend for SqliteBackend {
             _ => return Err(invalid("mode is rw or rwc, since a lock must write")),
         };
         let begin = vec!["BEGIN IMMEDIATE".to_owned()];
-        let table = Table { name: table(url, '"')?, dialect: &DIALECT, begin };
+        let table = Table { name: table(url, '"')?, dialect: &DIALECT, begin, search_path: None };
         let settings = url.settings();
         let config = Arc::new(Config {
             // So that a later change of directory does not change the file.
@@ -88,6 +89,7 @@ impl Backend for SqliteBackend {
                 .map_err(|error| Error::from_cause(ErrorKind::InvalidInput, error))?,
             typed_path: url.path().into(),
             may_create,
+            is_read_only: settings.read_only,
             table: table.clone(),
             timeouts: Timeouts::new(settings, settings.ttl),
         });

@@ -1,4 +1,7 @@
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
 use futures_util::{FutureExt, future::join_all};
 use lock_core::{DistributedLock, DistributedLockExt, ErrorKind, Loss, Mode, Request};
@@ -28,6 +31,37 @@ pub async fn black_holed_holder_loses_before_the_next_grant(kit: &Kit) {
     assert_eq!(other.inspect("a").await.unwrap().holders()[0].token(), Some(next.token()));
     next.release().await.unwrap();
     drop(granted(again).await);
+}
+
+pub async fn holder_that_hears_nothing_lets_go(kit: &Kit) {
+    let (far, proxy) = kit.proxied();
+    let (client, other) = (far.client(SHORT).await, kit.client("").await);
+    let holder = client.lock("a").await.unwrap();
+    proxy.drop_replies();
+    let _next = soon(other.lock("a")).await.unwrap();
+    assert!(!holder.is_held(), "two hold at once");
+}
+
+/// The near ones come and go within the far one's round trip, and stop only once it has had its turns.
+pub async fn far_client_is_not_starved_by_short_lived_near_ones(kit: &Kit) {
+    let (far, proxy) = kit.proxied();
+    proxy.delay(Duration::from_millis(40));
+    let (far, is_done) = (far.client("").await, AtomicBool::new(false));
+    let near = async |_| {
+        while !is_done.load(Relaxed) {
+            let job = kit.client("").await;
+            job.lock("a").await.unwrap().release().await.unwrap();
+            job.close().await.unwrap();
+        }
+    };
+    let turns = async {
+        for _ in 0..2 {
+            soon(far.inspect("a")).await.unwrap();
+            soon(far.lock("a")).await.unwrap().release().await.unwrap();
+        }
+        is_done.store(true, Relaxed);
+    };
+    tokio::join!(join_all((0..4).map(near)), turns);
 }
 
 /// This holds whatever the server does about the session, and whether or not requests reach it.

@@ -248,3 +248,26 @@ fn join_makes_each_helper_key_outlive_the_new_waiter() {
         }
     });
 }
+
+#[test]
+fn long_script_is_an_outage_on_any_database() {
+    kit(Setup::new(Backend::Redis).config("lua-time-limit 10")).run(async |kit| {
+        let (one, other) = (kit.client("db=1").await, connect(&kit.url("db=1")).await.unwrap());
+        let holder = one.lock("a").await.unwrap();
+        let port = kit.servers().addresses()[0].replace("127.0.0.1:", "");
+        let endless = ["-p", &port, "EVAL", "while true do end", "0"];
+        let _script = Process::converse(Command::new("redis-cli").args(endless));
+        eventually("the server is busy", async || cli(kit, "PING").contains("BUSY")).await;
+        let error = connect(&kit.url("db=1")).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains("BUSY"),
+            "{error:?}"
+        );
+        let end_script = async {
+            eventually("the waiter meets it", async || other.last_failure().is_some()).await;
+            cli(kit, "SCRIPT KILL");
+            holder.release().await.unwrap();
+        };
+        drop(soon(async { tokio::join!(other.lock("a"), end_script) }).await.0.unwrap());
+    });
+}

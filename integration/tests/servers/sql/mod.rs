@@ -1,6 +1,7 @@
 //! What is particular to each database.
 
 mod both_servers;
+mod mariadb;
 mod mysql;
 mod postgres;
 mod sqlite;

@@ -103,6 +103,12 @@ fn urls_reach_the_same_lock_and_a_replica_is_refused() {
         sql(kit, "CREATE USER local@localhost; GRANT ALL ON shop.* TO local@localhost");
         for url in [
             format!("mariadb://admin:@{address}/shop?charset=utf8mb4&ssl-mode=DISABLED"),
+            format!("mysql2://admin@{address}/shop?encoding=utf8mb4&pool=5&reconnect=true"),
+            format!("mysql://admin@tcp({address})/shop?parseTime=true&loc=UTC"),
+            format!("mysql+pymysql://admin@{address}/shop?charset=utf8mb4"),
+            format!(
+                "jdbc:mysql://{address}/shop?user=admin&useSSL=false&allowPublicKeyRetrieval=true"
+            ),
             format!("mysql://admin@{address}?table=shop.lock_any"),
             format!("mysql://local@localhost/shop?socket={home}/socket"),
             format!("mysql://local@{}%2Fsocket/shop", home.replace('/', "%2F")),
@@ -132,5 +138,13 @@ fn each_ssl_mode_checks_what_it_says() {
         let modes = ["DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY"];
         both_servers::each_ssl_mode_checks_what_it_says(kit, &ours, ("ssl-mode", modes), "ssl-ca")
             .await;
+    });
+}
+
+#[test]
+fn certificate_of_version_1_is_named() {
+    let ours = std::sync::Arc::new(lock_testkit::support::Certificates::generate_version_1());
+    kit(setup().tls(ours, false)).run(async |kit| {
+        refusal(kit, kit.url(""), ErrorKind::Unavailable, "X.509 version 1").await;
     });
 }

@@ -125,9 +125,16 @@ fn urls_of_psql_reach_the_same_lock() {
             format!("postgres://admin:@{address}/postgres?options=-c%20search_path%3Dpublic&application_name=a"),
             format!("postgres://admin@{address}/postgres?sslmode=disable&target_session_attrs=read-write"),
             format!("postgres://admin@{address}/postgres?table=public.lock_any"),
+            format!("postgresql://admin@{address}/postgres?schema=public&pgbouncer=true&connection_limit=1"),
+            format!("postgresql+psycopg2://admin@{address}/postgres?gssencmode=disable"),
+            format!("postgresql+psycopg_async://admin@{address}/postgres?ssl=false"),
+            format!("jdbc:postgresql://{address}/postgres?user=admin&ApplicationName=a&currentSchema=b"),
         ] {
             assert!(kit.connect(url.clone()).await.unwrap().try_lock("a").await.unwrap().is_none(), "{url}");
         }
+        sql(kit, "CREATE SCHEMA \"Shop\"");
+        kit.connect(format!("{}?schema=Shop&table=own", kit.servers().url())).await.unwrap();
+        assert_eq!(sql(kit, "SELECT schemaname FROM pg_tables WHERE tablename = 'own'"), "Shop");
         let other_table = kit.connect(format!("{}?table=order", kit.servers().url())).await.unwrap();
         assert!(other_table.try_lock("a").await.unwrap().is_some());
         for (end, cause) in [("/nothing", "does not exist"), ("?table=a;b", "is no table"), ("?sslmode=on", "no sslmode")] {
@@ -138,7 +145,7 @@ fn urls_of_psql_reach_the_same_lock() {
 
 #[test]
 fn migration_that_rewrites_the_table_hides_no_holder_and_fails_no_request() {
-    kit(setup()).run(async |kit| {
+    kit(setup().config("default_transaction_isolation = serializable")).run(async |kit| {
         let client = connect(&kit.servers().url()).await.unwrap();
         let holder = client.lock("a").await.unwrap();
         assert_eq!(client.inspect("a").await.unwrap().holders().len(), 1);
@@ -255,5 +262,65 @@ fn each_sslmode_checks_what_it_says() {
         let [cert, key] =
             ["client.crt", "client.key"].map(|file| ours.file(file).display().to_string());
         kit.client(&format!("sslcert={cert}&sslkey={key}")).await;
+    });
+}
+
+#[test]
+fn certificate_of_version_1_is_taken_unless_it_is_to_be_verified() {
+    let ours = std::sync::Arc::new(lock_testkit::support::Certificates::generate_version_1());
+    kit(setup().tls(ours.clone(), false)).run(async |kit| {
+        for settings in ["", "sslmode=require", "ssl=true&ssl_max_protocol_version=TLSv1.2"] {
+            kit.client(settings).await.lock("a").await.unwrap().release().await.unwrap();
+        }
+        let verified = kit.url(&format!("sslrootcert={}", ours.file("ca.crt").display()));
+        refusal(kit, verified, ErrorKind::Unavailable, "X.509 version 1").await;
+        let jdbc = kit.url("ssl=true").replace("postgres://", "jdbc:postgresql://");
+        refusal(kit, jdbc, ErrorKind::Unavailable, "TLS handshake failed").await;
+    });
+}
+
+#[test]
+fn stalled_server_gets_no_further_processes_and_keeps_none() {
+    let lock_table = "BEGIN; LOCK lock_any; PREPARE TRANSACTION 'stall'";
+    let stalls: [&[&str]; 2] = [
+        &[lock_table],
+        &["ALTER SYSTEM SET synchronous_standby_names = 'absent'", "SELECT pg_reload_conf()"],
+    ];
+    for stall in stalls {
+        kit(setup().config("max_prepared_transactions = 1\nlog_connections = on")).run(
+            async |kit| {
+                let clients = [kit.client("ttl=2s").await, kit.client("ttl=2s").await];
+                let waits = clients.clone().map(|client| {
+                    tokio::spawn(async move {
+                        (client.lock("a").await, std::future::pending::<()>().await)
+                    })
+                });
+                stall.iter().for_each(|statement| drop(sql(kit, statement)));
+                let processes = || -> usize {
+                    let count =
+                        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'lock-any'";
+                    sql(kit, count).parse().unwrap()
+                };
+                let logins = || log_of(kit, 0).matches("application_name=lock-any").count();
+                eventually("requests have been given up", async || logins() >= 12).await;
+                eventually("each client has two processes", async || processes() <= 4).await;
+                waits.iter().for_each(tokio::task::JoinHandle::abort);
+                drop(clients);
+                eventually("no process is left", async || processes() == 0).await;
+            },
+        );
+    }
+}
+
+#[test]
+fn row_with_a_bad_time_harms_no_other() {
+    kit(setup()).run(async |kit| {
+        let client = kit.client("").await;
+        let _holder = client.lock("a").await.unwrap();
+        sql(
+            kit,
+            &format!("INSERT INTO lock_any VALUES ('{}/locks/b', -1, -1, '')", kit.namespace()),
+        );
+        assert_eq!(client.list("").await.unwrap(), ["a", "b"]);
     });
 }

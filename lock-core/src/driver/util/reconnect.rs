@@ -44,6 +44,13 @@ impl Timeouts {
         Self { ttl, renewal: renewal_timeout(ttl, request), request }
     }
 
+    /// How long a call to a [`Store`](crate::store::Store) may take. It is long enough to reconnect
+    /// first, and short enough that a session survives a connection that has fallen silent, also if
+    /// its renewal has to wait behind that call.
+    pub fn store_call(&self) -> Duration {
+        (self.renewal * 3).min(self.request)
+    }
+
     /// How long a session's first connection waits for each of `count` candidates. The TTL runs
     /// from before that, so silent ones must not use it all up.
     fn first_connection(&self, count: usize) -> Duration {
@@ -206,9 +213,9 @@ impl Connector {
         if let [(_, error)] = &failures[..] {
             return Err(error.clone());
         }
-        let failures: Vec<_> =
-            failures.iter().map(|(at, error)| format!("{at}: {error}")).collect();
-        Err(Error::unavailable(failures.join("; ")))
+        let each: Vec<_> = failures.iter().map(|(at, error)| format!("{at}: {error}")).collect();
+        let best = failures.into_iter().map(|(_, error)| error).max_by_key(|error| error.outlook);
+        Err(best.unwrap_or_else(|| Error::unavailable("")).with_message(each.join("; ")))
     }
 }
 
