@@ -75,9 +75,10 @@ fn within_limits(backend: Option<Backend>) {
     let servers = backend.map(Servers::start);
     let stored = || servers.as_ref().map_or(0, Servers::stored);
     Runtime::new().unwrap().block_on(async {
-        let empty = stored();
         let url = servers.as_ref().map_or("memory://".to_owned(), Servers::url);
         let client = connect(&with_defaults(&url)).await.unwrap();
+        // On Redis, connecting has written the marker.
+        let empty = stored();
         // Connections grow their buffers to the size of a burst, and keep them.
         uses_names_once(&client, 0..2000).await;
         let before = HEAP.allocated();

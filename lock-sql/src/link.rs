@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lock_core::{
-    ErrorKind, Result,
+    Result,
     driver::{
         Host, Settings,
         util::{Endpoint, Link, Reconnector, Timeouts},
@@ -42,7 +42,7 @@ pub(crate) async fn exchange<T, O>(
 
     let mut unanswered = Unanswered(Some(link.endpoint()));
     let outcome = request.await;
-    if !outcome.as_ref().is_err_and(|failure| failure.error.kind() == ErrorKind::Unavailable) {
+    if !outcome.as_ref().is_err_and(Failure::needs_new_connection) {
         unanswered.0 = None;
     }
     outcome

@@ -60,11 +60,26 @@ pub(crate) trait Database: Send + Sync + 'static {
 pub(crate) struct Failure {
     pub(crate) error: Error,
     pub(crate) lacks_table: bool,
+    /// Another transaction was in the way, and the connection is sound.
+    #[cfg_attr(not(any(feature = "postgres", feature = "mysql")), expect(dead_code))]
+    pub(crate) is_contention: bool,
+}
+
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+impl Failure {
+    pub(crate) fn contention(message: &str) -> Self {
+        Self { is_contention: true, ..Error::refusal(message).into() }
+    }
+
+    /// A new connection costs the server a login, which must not add to an overload.
+    pub(crate) fn needs_new_connection(&self) -> bool {
+        self.error.kind() == ErrorKind::Unavailable && !self.is_contention
+    }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, lacks_table: false }
+        Self { error, lacks_table: false, is_contention: false }
     }
 }
 
@@ -199,7 +214,7 @@ pub(crate) async fn run_on_table(
 ) -> Result<Vec<Reply>> {
     let error = match database.run(statements).await {
         Ok(replies) => return Ok(replies),
-        Err(Failure { error, lacks_table: false }) => error,
+        Err(Failure { error, lacks_table: false, .. }) => error,
         Err(_) => {
             // It also fails if another client makes the table at the same moment.
             let created = database.run(&(table.dialect.create)(table)).await;

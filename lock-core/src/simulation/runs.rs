@@ -25,7 +25,6 @@ const PLAYERS_PER_CLIENT: u32 = 4;
 const MAX_CLIENTS: u32 = 4;
 const MAX_LATENCY: u64 = 40;
 /// The time for late writes to land, and for a store's sweep to come round and remove what they made.
-/// Sweeps are a second apart for each session, and an outage leaves dozens of those behind.
 const CLEANUP: Duration = Duration::from_secs(200);
 
 /// A client, and the tasks that use it.

@@ -28,11 +28,14 @@ type Listed = Vec<(String, Item)>;
 /// Sweeps the namespace, and returns how long to wait before doing so again. That grows with the
 /// number of clients and names, so that all clients together put little load on the store.
 pub(super) async fn sweep_all(tasks: &NameTasks) -> Result<Duration> {
-    let records = &tasks.shared.records;
+    let Shared { records, others, .. } = &*tasks.shared;
     let [sessions, inboxes, queues] = FOLDERS.map(|folder| records.list(folder, ""));
     let (sessions, inboxes, queues) = tokio::try_join!(sessions, inboxes, queues)?;
-    let clients = sessions.len();
+    let ids: Vec<_> = sessions.iter().filter_map(|(name, _)| SessionId::parse(name)).collect();
     let names = clean(tasks, [sessions, inboxes, queues]).await?;
+    // An outage leaves many dead sessions, which make no load.
+    let is_alive = |id: &&SessionId| !others.is_over(**id) && others.overdue(**id).is_none();
+    let clients = ids.iter().filter(is_alive).count();
     let for_each_client = Duration::from_millis(1000 + names as u64);
     Ok(for_each_client.mul_f64(clients as f64).max(records.timeouts.ttl * 2))
 }

@@ -29,13 +29,18 @@ pub(super) fn classify(error: mysql_async::Error) -> Failure {
         (1205, _) => {
             let message = "the table is locked by another session; if that is a backup, give mysqldump \
                            --single-transaction";
-            return Error::refusal(message).into();
+            return Failure::contention(message);
         }
+        // A deadlock.
+        (_, "40") => return Failure::contention(&refusal.message),
         // Read-only; a failed commit; killed; too slow.
         (1290 | 1792 | 1836 | 1180 | 3024 | 4031, _) => ErrorKind::Unavailable,
-        // The connection; a deadlock; interrupted.
-        (_, "08" | "40" | "70") => ErrorKind::Unavailable,
+        // The connection; interrupted.
+        (_, "08" | "70") => ErrorKind::Unavailable,
         _ => ErrorKind::Other,
     };
-    Failure { error: Error::new(kind, refusal.message), lacks_table: refusal.code == NO_SUCH_TABLE }
+    Failure {
+        lacks_table: refusal.code == NO_SUCH_TABLE,
+        ..Error::new(kind, refusal.message).into()
+    }
 }

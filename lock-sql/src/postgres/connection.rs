@@ -155,8 +155,7 @@ impl Database for Postgres {
         };
         let request = async {
             let outcome = query(&link.socket, &script).await;
-            if outcome.as_ref().is_err_and(|failure| failure.error.kind() != ErrorKind::Unavailable)
-            {
+            if outcome.as_ref().is_err_and(|failure| !failure.needs_new_connection()) {
                 query(&link.socket, "ROLLBACK").await?;
             }
             outcome

@@ -21,7 +21,9 @@ pub(super) fn classify(error: tokio_postgres::Error) -> Failure {
         ("08P01", _) if message.starts_with("no more connections") => {
             return Error::refusal(message).into();
         }
-        ("55P03", _) => return Error::refusal("the table is locked by another transaction").into(),
+        ("55P03", _) => return Failure::contention("the table is locked by another transaction"),
+        // A deadlock.
+        (_, "40") => return Failure::contention(message),
         // No such database, or schema.
         (_, "3D" | "3F") => ErrorKind::InvalidInput,
         // The disk is full.
@@ -29,9 +31,9 @@ pub(super) fn classify(error: tokio_postgres::Error) -> Failure {
         // A prepared statement is outdated or gone. A new connection prepares it again.
         ("0A000", _) if message.starts_with("cached plan") => ErrorKind::Unavailable,
         ("26000", _) => ErrorKind::Unavailable,
-        // Read-only; the connection; a deadlock; resources; an object in use; an operator; the system.
-        ("25006", _) | (_, "08" | "40" | "53" | "55" | "57" | "58") => ErrorKind::Unavailable,
+        // Read-only; the connection; resources; an object in use; an operator; the system.
+        ("25006", _) | (_, "08" | "53" | "55" | "57" | "58") => ErrorKind::Unavailable,
         _ => ErrorKind::Other,
     };
-    Failure { error: Error::new(kind, message), lacks_table: code == "42P01" }
+    Failure { lacks_table: code == "42P01", ..Error::new(kind, message).into() }
 }

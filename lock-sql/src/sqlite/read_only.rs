@@ -25,7 +25,7 @@ pub(super) fn run(config: &Config, statements: &[Statement]) -> Result<Vec<Reply
     config.check_path()?;
     let failed = |error: io::Error| Failure {
         lacks_table: error.kind() == io::ErrorKind::NotFound,
-        error: of_io(&format!("{:?}", config.path), error),
+        ..of_io(&format!("{:?}", config.path), error).into()
     };
     let (path, boot) = (config.path.canonicalize().map_err(failed)?, boot_id()?);
     let read = |is_at_rest: bool| -> rusqlite::Result<Vec<Reply>> {
@@ -46,7 +46,7 @@ pub(super) fn run(config: &Config, statements: &[Statement]) -> Result<Vec<Reply
         if at_rest_since(&path) == before || before.is_none() && outcome.is_ok() {
             return outcome.map_err(|error| Failure {
                 lacks_table: error.to_string().starts_with("no such table"),
-                error: classify(error),
+                ..classify(error).into()
             });
         }
     }

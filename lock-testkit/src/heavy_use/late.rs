@@ -35,8 +35,9 @@ async fn nothing_is_held_after_a_freeze(kit: &Kit, opens_at: fn(Instant, Instant
     // Nothing shows when the request has landed. Left alone, it would stay for a whole TTL.
     sleep(TTL / 2).await;
     keeper.release().await.unwrap();
+    // A new client, since `other` may remember the late session as alive from before it was closed.
     assert!(
-        other.try_lock("a").await.unwrap().is_some(),
+        kit.client("").await.try_lock("a").await.unwrap().is_some(),
         "the name is taken, and nobody has a guard: {:?}",
         other.inspect("a").await
     );

@@ -287,28 +287,26 @@ fn stalled_server_gets_no_further_processes_and_keeps_none() {
         &["ALTER SYSTEM SET synchronous_standby_names = 'absent'", "SELECT pg_reload_conf()"],
     ];
     for stall in stalls {
-        kit(setup().config("max_prepared_transactions = 1\nlog_connections = on")).run(
-            async |kit| {
-                let clients = [kit.client("ttl=2s").await, kit.client("ttl=2s").await];
-                let waits = clients.clone().map(|client| {
-                    tokio::spawn(async move {
-                        (client.lock("a").await, std::future::pending::<()>().await)
-                    })
-                });
-                stall.iter().for_each(|statement| drop(sql(kit, statement)));
-                let processes = || -> usize {
-                    let count =
-                        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'lock-any'";
-                    sql(kit, count).parse().unwrap()
-                };
-                let logins = || log_of(kit, 0).matches("application_name=lock-any").count();
-                eventually("requests have been given up", async || logins() >= 12).await;
-                eventually("each client has two processes", async || processes() <= 4).await;
-                waits.iter().for_each(tokio::task::JoinHandle::abort);
-                drop(clients);
-                eventually("no process is left", async || processes() == 0).await;
-            },
-        );
+        kit(setup().config("max_prepared_transactions = 1")).run(async |kit| {
+            let clients = [kit.client("ttl=2s").await, kit.client("ttl=2s").await];
+            let waits = clients.clone().map(|client| {
+                tokio::spawn(
+                    async move { (client.lock("a").await, std::future::pending::<()>().await) },
+                )
+            });
+            stall.iter().for_each(|statement| drop(sql(kit, statement)));
+            let processes = || -> usize {
+                let count =
+                    "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'lock-any'";
+                sql(kit, count).parse().unwrap()
+            };
+            let given_up = || log_of(kit, 0).matches("canceling").count();
+            eventually("requests have been given up", async || given_up() >= 10).await;
+            eventually("each client has two processes", async || processes() <= 4).await;
+            waits.iter().for_each(tokio::task::JoinHandle::abort);
+            drop(clients);
+            eventually("no process is left", async || processes() == 0).await;
+        });
     }
 }
 
