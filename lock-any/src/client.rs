@@ -41,7 +41,8 @@ impl Client {
     }
 
     /// As [`close`](crate::LockAdmin::close), for a process that is about to exit. After `limit` it
-    /// leaves what the server still has to expire, and takes at most 250 ms more to stop its requests.
+    /// leaves what the server still has to expire, and takes at most a twentieth of the request timeout
+    /// more to stop its requests.
     ///
     /// # Cancel safety
     ///

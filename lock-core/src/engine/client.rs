@@ -198,7 +198,8 @@ impl Engine {
     }
 
     /// As [`close`](Self::close), for a process that is about to exit. After `limit` it leaves what the
-    /// server still has to expire, and takes at most 250 ms more to stop its requests.
+    /// server still has to expire, and takes at most a twentieth of the request timeout
+    /// more to stop its requests.
     ///
     /// # Cancel safety
     ///
@@ -208,7 +209,7 @@ impl Engine {
         if let Ok(outcome) = timeout(limit.min(FOREVER), self.close()).await {
             return outcome;
         }
-        self.0.sessions.shut_down().await;
+        self.0.sessions.shut_down(self.0.settings.request_timeout / 20).await;
         Err(self.0.sessions.no_answer())
     }
 }
@@ -333,7 +334,7 @@ impl SessionTask {
             never = self.sessions.keep_open() => match never {},
         }
         self.sessions.close(half).await;
-        self.sessions.shut_down().await;
+        self.sessions.shut_down(half / 2).await;
         // Once every entry has left, a session that stays behind does no harm.
         if self.queues.is_empty() {
             self.sessions.check_leaves()

@@ -33,9 +33,6 @@ const BRIEF_PAUSE: Duration = Duration::from_millis(100);
 /// No timer counts the time for which the host is suspended, so the deadline is looked at this often.
 const SUSPEND_CHECK: Duration = Duration::from_millis(200);
 
-/// The time for [`Driver::shut_down`].
-const SHUT_DOWN: Duration = Duration::from_millis(250);
-
 /// The newest session, or why the last attempt gave none; `None` until the first attempt has ended.
 type Current = Option<Result<Arc<OpenSession>>>;
 
@@ -233,8 +230,8 @@ impl SessionManager {
     }
 
     /// See [`Driver::shut_down`].
-    pub(super) async fn shut_down(&self) {
-        let _ = timeout(SHUT_DOWN, self.driver.shut_down()).await;
+    pub(super) async fn shut_down(&self, limit: Duration) {
+        let _ = timeout(limit, self.driver.shut_down()).await;
     }
 
     /// No session follows. Those who wait for one get `error`.

@@ -7,10 +7,9 @@ use lock_core::{
     driver::{Host, LockUrl, Tls},
 };
 use postgres_protocol::escape::escape_identifier;
-use tokio::sync::watch;
 use tokio_postgres::config::ChannelBinding;
 
-use super::{password_file, service_file};
+use super::{commits::Commits, password_file, service_file};
 use crate::{
     config::invalid,
     keys::{self, Values},
@@ -27,8 +26,7 @@ pub(super) struct Config {
     pub(super) ssl_mode: SslMode,
     pub(super) tls: Tls,
     pub(super) values: Values,
-    /// Each connection has a receiver, until it has stopped its requests.
-    pub(super) is_shut_down: watch::Sender<bool>,
+    pub(super) commits: Commits,
     /// Without the user and the password.
     login: tokio_postgres::Config,
 }
@@ -51,8 +49,8 @@ impl Config {
             tls.server_name.get_or_insert(host.name.clone());
             hosts = vec![Host::new(address, host.port)];
         }
-        let (login, is_shut_down) = (login(url, &values)?, watch::Sender::new(false));
-        Ok(Self { url: url.clone(), hosts, ssl_mode, tls, values, is_shut_down, login })
+        let (login, commits) = (login(url, &values)?, Commits::default());
+        Ok(Self { url: url.clone(), hosts, ssl_mode, tls, values, commits, login })
     }
 
     /// For a new connection to `host`.

@@ -1,10 +1,6 @@
 //! One connection to the primary. It uses only simple queries, which any pooler passes on.
 
-use std::{
-    collections::HashSet,
-    slice,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{collections::HashSet, slice, sync::Arc};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -16,6 +12,7 @@ use parking_lot::Mutex;
 use tokio_postgres::SimpleQueryMessage;
 
 use super::{
+    commits,
     config::Config,
     error::classify,
     listen::{Listeners, notify},
@@ -61,6 +58,11 @@ impl Postgres {
         })
     }
 
+    /// Only connects, which cancels the commits that were given up.
+    pub(super) async fn connect(&self) {
+        let _ = self.reconnector.get(|endpoint| self.open(endpoint)).await;
+    }
+
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
         let (config, listeners) =
             (self.config.clone(), self.listens.then(|| self.listeners.clone()));
@@ -70,17 +72,22 @@ impl Postgres {
             true => "CASE WHEN pg_is_in_recovery() THEN 'on' ELSE 'off' END",
             false => "current_setting('transaction_read_only')",
         };
-        let probe = format!(
+        let mut probe = format!(
             "SELECT {is_replica}, current_setting('fsync'), {}, host(inet_server_addr())",
             socket
                 .local
                 .map_or("NULL".to_owned(), |local| prepared::probe(local, endpoint.address()))
         );
+        let given_up = self.config.commits.given_up();
+        if !given_up.is_empty() {
+            probe = format!("{probe}; {}", commits::cancel(&given_up));
+        }
         let replies = query(&socket, &probe).await.map_err(|failure| failure.error)?;
         let setting = |at: usize| Some(&**replies.first()?.rows.first()?.get(at)?);
         if setting(0) != Some("off") {
             return Err(Error::new(ErrorKind::Unavailable, "this is a read-only replica"));
         }
+        given_up.iter().for_each(|tag| self.config.commits.end(tag));
         Ok(Connection {
             syncs_to_disk: setting(1) == Some("on"),
             is_direct: setting(2) == Some("off"),
@@ -115,12 +122,7 @@ fn in_transactions(statements: Vec<String>, config: &Config) -> (String, Vec<boo
 
 async fn query(socket: &Socket, script: &str) -> Result<Vec<Reply>, Failure> {
     let (mut replies, mut rows) = (Vec::new(), Vec::<Vec<String>>::new());
-    socket.unanswered.fetch_add(1, Relaxed);
-    let outcome = socket.client.simple_query(script).await;
-    if !outcome.as_ref().is_err_and(|error| error.as_db_error().is_none()) {
-        socket.unanswered.fetch_sub(1, Relaxed);
-    }
-    for message in outcome.map_err(classify)? {
+    for message in socket.client.simple_query(script).await.map_err(classify)? {
         match message {
             SimpleQueryMessage::Row(row) => {
                 let column = |at| row.try_get(at).ok().flatten().unwrap_or_default().to_owned();
@@ -153,18 +155,19 @@ impl Database for Postgres {
             script.extend(preparing.into_iter().chain(further.iter().cloned()));
             (in_transactions(script, &self.config), new)
         };
+        let writes = statements.iter().any(|statement| statement.sql == "COMMIT");
+        let tag = if writes { self.config.commits.begin(link.endpoint())? } else { String::new() };
         let request = async {
-            let outcome = query(&link.socket, &script).await;
+            let outcome = query(&link.socket, &format!("{tag}{script}")).await;
+            if !outcome.as_ref().is_err_and(Failure::needs_new_connection) {
+                self.config.commits.end(&tag);
+            }
             if outcome.as_ref().is_err_and(|failure| !failure.needs_new_connection()) {
                 query(&link.socket, "ROLLBACK").await?;
             }
             outcome
         };
         let replies = exchange(&link, request).await?;
-        // A commit that was cancelled in its wait for a standby is answered as a success.
-        if link.endpoint().is_closed() {
-            return Err(Error::new(ErrorKind::Unavailable, "the connection was lost").into());
-        }
         link.prepared.lock().add(newly_prepared);
         if self.listens && !further.is_empty() {
             self.listeners.listening();

@@ -1,5 +1,6 @@
 //! PostgreSQL.
 
+mod commits;
 mod config;
 mod connection;
 mod error;
@@ -89,7 +90,9 @@ impl Driver for PostgresDriver {
     }
 
     async fn shut_down(&self) {
-        self.config.is_shut_down.send_replace(true);
-        self.config.is_shut_down.closed().await;
+        if self.config.commits.shut_down() {
+            let [postgres, _] = Postgres::pair(&self.config);
+            postgres.connect().await;
+        }
     }
 }

@@ -39,7 +39,7 @@ pub(super) fn read(values: &mut Values) -> Result<()> {
 /// The lines that say something, with their numbers.
 fn section<'a>(text: &'a str, service: &str) -> Option<Vec<(usize, &'a str)>> {
     let mut lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
-    lines.find(|(_, line)| line.starts_with(&format!("[{service}]")))?;
+    lines.find(|(_, line)| *line == format!("[{service}]"))?;
     let section = lines.take_while(|(_, line)| !line.starts_with('['));
     Some(section.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).collect())
 }

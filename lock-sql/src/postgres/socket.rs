@@ -1,25 +1,10 @@
 //! Logs in, and runs the connection until it is closed.
-//!
-//! A server process that waits for a lock or for a standby does not notice that its client has gone.
-//! So a request that is given up is cancelled.
 
-use std::{
-    future::poll_fn,
-    io,
-    net::SocketAddr,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{future::poll_fn, io, net::SocketAddr, sync::Arc};
 
-use lock_core::{
-    Error, ErrorKind, Result,
-    driver::util::{Endpoint, Timeouts, spawn},
-};
-use tokio::{net::TcpStream, time::timeout};
-use tokio_postgres::{AsyncMessage, CancelToken, Client, NoTls, config, tls::TlsConnect};
+use lock_core::{Error, ErrorKind, Result, driver::util::Endpoint};
+use tokio::net::TcpStream;
+use tokio_postgres::{AsyncMessage, Client, NoTls, config, tls::TlsConnect};
 use tokio_util::either::Either;
 
 use super::{config::Config, error::classify, listen::Listeners, password_file};
@@ -34,12 +19,9 @@ pub(super) struct Socket {
     pub(super) client: Client,
     /// The connection's own address, if it is over TCP.
     pub(super) local: Option<SocketAddr>,
-    /// Counts the requests that were sent and not answered.
-    pub(super) unanswered: Arc<AtomicUsize>,
 }
 
 /// What one attempt to log in needs.
-#[derive(Clone)]
 pub(super) struct Dialer {
     pub(super) config: Arc<Config>,
     pub(super) endpoint: Endpoint,
@@ -88,67 +70,36 @@ impl Dialer {
         });
         #[cfg(feature = "tls")]
         if mode != SslMode::Disable {
-            let (config, host) = (self.config.clone(), self.endpoint.host().clone());
-            return self.start(&login, move || super::tls::connector(&config, &host)).await;
+            let tls = super::tls::connector(&self.config, self.endpoint.host())?;
+            return self.start(&login, tls).await;
         }
-        self.start(&login, || Ok(NoTls)).await
+        self.start(&login, NoTls).await
     }
 
     async fn start<T>(
         &self,
         login: &config::Config,
-        tls: impl Fn() -> Result<T> + Send + Sync + 'static,
+        tls: T,
     ) -> Result<Result<Socket, tokio_postgres::Error>>
     where
-        T: TlsConnect<Stream, Stream: Send + 'static, Future: Send> + Send,
+        T: TlsConnect<Stream, Stream: Send + 'static>,
     {
         let (stream, local) = self.dial().await?;
-        let (client, mut connection) = match login.connect_raw(stream, tls()?).await {
+        let (client, mut connection) = match login.connect_raw(stream, tls).await {
             Ok(connected) => connected,
             Err(failure) => return Ok(Err(failure)),
         };
-        let socket = Socket { client, local, unanswered: Arc::default() };
-        let (this, token, unanswered) =
-            (self.clone(), socket.client.cancel_token(), socket.unanswered.clone());
-        let mut is_shut_down = self.config.is_shut_down.subscribe();
-        spawn(async move {
-            let mut running = pin!(async {
-                while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-                    if let (AsyncMessage::Notification(heard), Some(listeners)) =
-                        (message, &this.listeners)
-                    {
-                        listeners.hear(heard.channel());
-                    }
+        let (listeners, closing) = (self.listeners.clone(), self.endpoint.clone());
+        self.endpoint.spawn(async move {
+            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
+                if let (AsyncMessage::Notification(heard), Some(listeners)) = (message, &listeners)
+                {
+                    listeners.hear(heard.channel());
                 }
-            });
-            let has_ended = tokio::select! {
-                biased;
-                _ = is_shut_down.wait_for(|is_shut_down| *is_shut_down) => false,
-                () = this.endpoint.closed() => false,
-                () = &mut running => true,
-            };
-            let is_at_work = unanswered.load(Relaxed) > 0;
-            this.endpoint.close();
-            let settings = this.config.url.settings();
-            let limit = Timeouts::new(settings, settings.ttl).store_call();
-            if is_at_work {
-                let _ = timeout(limit, this.cancel(&token, tls)).await;
             }
-            drop(is_shut_down);
-            // A pooler passes a cancellation on only while its client is connected.
-            if is_at_work && !has_ended {
-                let _ = timeout(limit, running).await;
-            }
+            closing.close();
         });
-        Ok(Ok(socket))
-    }
-
-    async fn cancel<T>(&self, token: &CancelToken, tls: impl Fn() -> Result<T>) -> Result<()>
-    where
-        T: TlsConnect<Stream>,
-    {
-        let (stream, _) = self.dial().await?;
-        token.cancel_query_raw(stream, tls()?).await.map_err(|error| classify(error).error)
+        Ok(Ok(Socket { client, local }))
     }
 
     async fn dial(&self) -> Result<(Stream, Option<SocketAddr>)> {

@@ -1,5 +1,6 @@
 use std::{fs, time::Duration};
 
+use futures_util::future::join_all;
 use lock_any::{DistributedLock, DistributedLockExt, ErrorKind, Request};
 use lock_testkit::{Backend, Servers, Setup, eventually, granted, is_renewed, queued, soon};
 
@@ -288,12 +289,12 @@ fn stalled_server_gets_no_further_processes_and_keeps_none() {
     ];
     for stall in stalls {
         kit(setup().config("max_prepared_transactions = 1")).run(async |kit| {
-            let clients = [kit.client("ttl=2s").await, kit.client("ttl=2s").await];
-            let waits = clients.clone().map(|client| {
+            let clients = join_all([(); 2].map(|()| kit.client("ttl=2s&request_timeout=8s"))).await;
+            let waits = Vec::from_iter(clients.iter().cloned().map(|client| {
                 tokio::spawn(
                     async move { (client.lock("a").await, std::future::pending::<()>().await) },
                 )
-            });
+            }));
             stall.iter().for_each(|statement| drop(sql(kit, statement)));
             let processes = || -> usize {
                 let count =
@@ -301,10 +302,11 @@ fn stalled_server_gets_no_further_processes_and_keeps_none() {
                 sql(kit, count).parse().unwrap()
             };
             let given_up = || log_of(kit, 0).matches("canceling").count();
-            eventually("requests have been given up", async || given_up() >= 10).await;
-            eventually("each client has two processes", async || processes() <= 4).await;
+            eventually("requests have been given up", async || given_up() >= 12).await;
+            eventually("each client has two for each of two sessions", async || processes() <= 8)
+                .await;
             waits.iter().for_each(tokio::task::JoinHandle::abort);
-            drop(clients);
+            join_all(clients.iter().map(|client| client.close())).await;
             eventually("no process is left", async || processes() == 0).await;
         });
     }
