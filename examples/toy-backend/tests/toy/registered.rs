@@ -135,14 +135,16 @@ async fn own_setting_reaches_the_server() {
 }
 
 #[test]
-fn misspelt_setting_is_refused_with_the_valid_ones_named() {
+fn unknown_setting_is_refused_with_the_nearest_or_all_valid_ones() {
     register();
-    let error = "toy://host?secert=sesame".parse::<Config>().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidInput);
-    for word in ["\"secert\"", "secret", "ttl", "namespace"] {
-        assert!(error.to_string().contains(word), "{error}");
+    let cases = [("secert", &["mean secret"][..]), ("colour", &["secret", "ttl", "namespace"])];
+    for (key, words) in cases {
+        let error = format!("toy://host?{key}=sesame").parse::<Config>().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        let text = error.to_string();
+        assert!(text.contains(key) && words.iter().all(|word| text.contains(word)), "{text}");
+        assert!(!text.contains("sesame"), "{text}");
     }
-    assert!(!error.to_string().contains("sesame"), "{error}");
 }
 
 #[test]
