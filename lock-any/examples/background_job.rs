@@ -3,7 +3,7 @@
 use lock_any::{Client, DistributedLockExt, Result, Token};
 use tokio::task::JoinHandle;
 
-/// Aborting the handle gives up the job's place in the queue.
+/// Aborting the handle gives up the job's position in the queue.
 fn reindex_when_free(locks: Client) -> JoinHandle<Result<Token>> {
     tokio::spawn(async move {
         let reindex = |token| async move {

@@ -46,7 +46,7 @@ static REGISTERED: RwLock<Vec<&'static dyn Backend>> = RwLock::new(Vec::new());
 /// The schemes of this crate's own backends are taken even where their features are off.
 pub fn register(backend: impl Backend) -> Result<()> {
     let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
-    let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+    let invalid = |message| Err(Error::invalid(message));
     if backend.schemes().is_empty() {
         return invalid("a backend needs at least one scheme".to_owned());
     }

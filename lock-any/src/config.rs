@@ -1,7 +1,7 @@
 use std::{env, fmt, str::FromStr};
 
 use lock_core::{
-    Error, ErrorKind, Options, Result,
+    Error, Options, Result,
     driver::{Backend, Engine, LockUrl},
 };
 
@@ -36,7 +36,7 @@ pub async fn connect(url: &str) -> Result<Client> {
 }
 
 /// A lock URL that has been checked, and not yet connected to. One whose backend is not compiled in
-/// is [`Unsupported`](ErrorKind::Unsupported), and the error names the feature.
+/// is [`Unsupported`](crate::ErrorKind::Unsupported), and the error names the feature.
 ///
 /// With the `serde` feature it deserializes from a string, so it can be a field of a program's own
 /// configuration. It displays without credentials or settings.
@@ -85,7 +85,7 @@ impl Config {
             }
             Err(env::VarError::NotUnicode(_)) => "LOCK_URL is not UTF-8",
         };
-        Err(Error::new(ErrorKind::InvalidInput, problem))
+        Err(Error::invalid(problem))
     }
 
     /// Overrides the URL's settings with those that `options` sets, in place of any earlier call's.

@@ -1,7 +1,7 @@
 //! The URLs of this backend.
 
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{Host, LockUrl, Settings},
 };
 
@@ -16,7 +16,7 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn new(url: &LockUrl) -> Result<Self> {
-        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        let invalid = |message| Err(Error::invalid(message));
         if !url.segments().is_empty() {
             return invalid(format!(
                 "unexpected path {:?}; use ?namespace= to keep locks apart",

@@ -19,7 +19,6 @@ use tonic::transport;
 use crate::{
     config::Config,
     error::{classify, classify_at_login, lease_gone, malformed},
-    wakeups::Wakeups,
     watches::Watches,
 };
 
@@ -67,15 +66,12 @@ pub(crate) struct Connection {
     keep_alives: Mutex<HashMap<i64, KeepAliveStream>>,
     /// The Raft term at the time of connecting.
     pub(crate) term: u64,
-    pub(crate) wakeups: Wakeups,
+    pub(crate) watches: Watches,
 }
 
 impl Connection {
     async fn open(config: &Config, endpoint: Endpoint) -> Result<Self> {
-        let channel =
-            transport(config, &endpoint)?.executor(OnEndpoint(endpoint.clone())).connect().await;
-        let channel = channel.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))?;
-        let (client, is_early) = log_in(config, channel).await?;
+        let (client, is_early) = log_in(config, connect(config, &endpoint).await?).await?;
         let mut kv = client.kv_client().max_decoding_message_size(usize::MAX);
         // A linearizable read shows that the member is in a quorum, and that we may read here.
         let (probe, is_proxy) = tokio::join!(
@@ -89,12 +85,10 @@ impl Connection {
                            renewed; connect to the members, or through `etcd gateway`";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let watches = Watches::spawn(
-            client.watch_client().max_decoding_message_size(usize::MAX),
-            endpoint.clone(),
-        );
+        let watches =
+            Watches::spawn(client.watch_client().max_decoding_message_size(usize::MAX), endpoint);
         Ok(Self {
-            wakeups: Wakeups::new(kv.clone(), watches, endpoint),
+            watches,
             kv,
             client,
             keep_alives: Mutex::default(),
@@ -115,7 +109,7 @@ impl Connection {
     }
 
     /// For a stream of its own.
-    pub(crate) fn watches(&self) -> WatchClient {
+    pub(crate) fn watch_client(&self) -> WatchClient {
         self.client.watch_client().max_decoding_message_size(usize::MAX)
     }
 
@@ -183,20 +177,32 @@ impl<F: Future + Send + 'static> hyper::rt::Executor<F> for OnEndpoint {
     }
 }
 
-#[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-fn transport(config: &Config, endpoint: &Endpoint) -> Result<transport::Endpoint> {
-    let invalid = |error| Error::from_cause(ErrorKind::InvalidInput, error);
-    // The connection goes to one address, and its requests name the host.
-    let plain = |scheme: &str| -> Result<transport::Endpoint> {
-        let uri = |to: &dyn std::fmt::Display| {
-            transport::Endpoint::from_shared(format!("{scheme}://{to}"))
-        };
-        let origin = uri(endpoint.host()).map_err(invalid)?.uri().clone();
-        Ok(uri(&endpoint.address()).map_err(invalid)?.origin(origin))
+async fn connect(config: &Config, endpoint: &Endpoint) -> Result<transport::Channel> {
+    let uri = |text| {
+        let parsed = transport::Endpoint::from_shared(text);
+        parsed.map_err(|error| Error::from_cause(ErrorKind::InvalidInput, error))
     };
-    #[cfg(feature = "tls")]
-    if let Some(tls) = config.url.tls() {
-        return crate::tls::secure(plain("https")?, tls, endpoint.host());
-    }
-    plain("http")
+    // The connection goes to one address, and its requests name the host.
+    let scheme = if config.url.tls().is_some() { "https" } else { "http" };
+    let origin = uri(format!("{scheme}://{}", endpoint.host()))?.uri().clone();
+    let plain = uri(format!("http://{}", endpoint.address()))?;
+    let plain = plain.origin(origin).executor(OnEndpoint(endpoint.clone()));
+    let connected = match config.url.tls() {
+        #[cfg(feature = "tls")]
+        Some(tls) => {
+            let socket = tokio::net::TcpStream::connect(endpoint.address()).await;
+            let socket = socket.and_then(|socket| socket.set_nodelay(true).map(|()| socket));
+            let socket =
+                socket.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))?;
+            let mut stream = Some(tls.connect(endpoint.host(), socket, &["h2"]).await?);
+            // The channel cannot reconnect by itself. The next request gets a new one.
+            let once = move |_| {
+                let stream = stream.take().map(hyper_util::rt::TokioIo::new);
+                std::future::ready(stream.ok_or("the connection was lost"))
+            };
+            plain.connect_with_connector(tower::service_fn(once)).await
+        }
+        _ => plain.connect().await,
+    };
+    connected.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))
 }

@@ -47,5 +47,5 @@ pub(crate) fn lease_gone() -> Error {
 }
 
 pub(crate) fn malformed() -> Error {
-    Error::new(ErrorKind::Unavailable, "the server's reply is incomplete")
+    Error::unavailable("the server's reply is incomplete")
 }

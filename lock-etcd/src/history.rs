@@ -61,14 +61,11 @@ impl History {
     }
 
     /// Fails if new locks would fill the server.
-    pub(crate) async fn check_room(&self) -> Result<()> {
+    pub(crate) async fn check_quota(&self) -> Result<()> {
         if self.is_nearly_full.load(Relaxed)
             && timeout(self.config.settings.request_timeout / 2, self.idle()).await.is_err()
         {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "the server is nearly full, and is being compacted",
-            ));
+            return Err(Error::unavailable("the server is nearly full, and is being compacted"));
         }
         if !self.is_nearly_full.load(Relaxed) {
             return Ok(());
@@ -219,7 +216,8 @@ async fn first_foreign_change(
     let mut first = 1;
     'watching: loop {
         let options = WatchOptions::new().with_range(&*end).with_start_revision(first);
-        let mut stream = link.watches().watch(&*start, Some(options)).await.map_err(classify)?;
+        let mut stream =
+            link.watch_client().watch(&*start, Some(options)).await.map_err(classify)?;
         while let Some(response) = stream.message().await.map_err(classify)? {
             if response.canceled() {
                 let oldest = response.compact_revision();

@@ -68,7 +68,7 @@ impl Leases {
         self.state.lock().ids.get(slot).copied()
     }
 
-    /// A slot with room for one more entry.
+    /// A slot that can take one more entry.
     pub(crate) fn take_slot(&self) -> usize {
         let loads = &mut self.state.lock().loads;
         let slot = loads.iter().position(|load| *load < KEYS_PER_LEASE).unwrap_or(loads.len());

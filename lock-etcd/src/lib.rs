@@ -5,18 +5,17 @@
 mod config;
 mod connection;
 mod error;
+mod follower;
 mod history;
 mod keep;
 mod keys;
 mod leases;
 mod protocol;
+mod queue;
 mod quota;
 mod revoke;
 mod session;
-#[cfg(feature = "tls")]
-mod tls;
 mod view;
-mod wakeups;
 mod watches;
 
 use std::sync::Arc;

@@ -1,9 +1,9 @@
 //! The queue of a name: keys `<namespace>/<name>/<id>-<mode>`, in the order of their creation.
 //!
-//! An entry that is to be kept has a twin, `<key>-kept`, which is created with it and so shares its
-//! place. At the grant the twin moves to a lease of its own, and outlives the session.
+//! An entry that is to be kept has a keep key, `<key>-kept`, which is created with it and so shares its
+//! position. At the grant the keep key moves to a lease of its own, and outlives the session.
 //!
-//! A new key cannot take the place of an old one. So the placeholder that a forced release leaves is
+//! A new key cannot take the position of an old one. So the placeholder that a forced release leaves is
 //! `revoked-<sequence>-<mode>`, and stands where its name says.
 
 use std::{ops::Range, str, time::Duration};
@@ -28,11 +28,11 @@ pub(crate) const FIRST_KEEP_LEASE: i64 = 1 << 62;
 /// A join reads at most this many keys, since all writes wait for it. Keys come in the order of their
 /// random ids, so those of a longer queue are a sample from all of it.
 const JOIN_READ_LIMIT: usize = 48;
-pub(crate) const TWIN: &str = "-kept";
+pub(crate) const KEPT: &str = "-kept";
 const PLACEHOLDER: &str = "revoked-";
 
-pub(crate) fn twin_of(key: &str) -> String {
-    format!("{key}{TWIN}")
+pub(crate) fn keep_key_of(key: &str) -> String {
+    format!("{key}{KEPT}")
 }
 
 pub(crate) fn placeholder_of(prefix: &str, stored: &Stored) -> String {
@@ -49,7 +49,7 @@ fn parse_placeholder(key: &[u8]) -> Option<(u64, Mode)> {
 /// Whether `key` is an entry of some lock-any client, in whatever namespace.
 pub(crate) fn is_entry(key: &[u8]) -> bool {
     let last = str::from_utf8(key).unwrap_or_default().rsplit('/').next().unwrap_or_default();
-    let (id, mode) = label::parse(last.strip_suffix(TWIN).unwrap_or(last));
+    let (id, mode) = label::parse(last.strip_suffix(KEPT).unwrap_or(last));
     id.is_some_and(|id| last.starts_with(&label::of(id, mode))) || parse_placeholder(key).is_some()
 }
 
@@ -59,7 +59,7 @@ pub(crate) fn mode_of(prefix: &str, key: &[u8]) -> Mode {
         return mode;
     }
     let label = str::from_utf8(key).unwrap_or_default().strip_prefix(prefix).unwrap_or_default();
-    label::parse(label.strip_suffix(TWIN).unwrap_or(label)).1
+    label::parse(label.strip_suffix(KEPT).unwrap_or(label)).1
 }
 
 pub(crate) fn sequence_of(kv: &KeyValue) -> u64 {
@@ -99,7 +99,7 @@ pub(crate) struct Join {
     pub(crate) key: String,
     pub(crate) record: String,
     pub(crate) lease: i64,
-    pub(crate) has_twin: bool,
+    pub(crate) has_keep_key: bool,
     /// Whether to read the queue in the same transaction.
     pub(crate) reads_queue: bool,
 }
@@ -122,9 +122,9 @@ pub(crate) async fn join(mut kv: KvClient, joins: &[&Join]) -> Result<Vec<Result
         };
         absent.push(was_created_at(&join.key, 0));
         create.push(put(&join.key));
-        if join.has_twin {
-            absent.push(was_created_at(&twin_of(&join.key), 0));
-            create.push(put(&twin_of(&join.key)));
+        if join.has_keep_key {
+            absent.push(was_created_at(&keep_key_of(&join.key), 0));
+            create.push(put(&keep_key_of(&join.key)));
         }
         if join.reads_queue {
             let keys = GetOptions::new().with_prefix().with_keys_only();
@@ -152,7 +152,7 @@ pub(crate) async fn join(mut kv: KvClient, joins: &[&Join]) -> Result<Vec<Result
     Ok(joins.iter().map(joined).collect())
 }
 
-pub(crate) async fn amend(
+pub(crate) async fn update(
     mut kv: KvClient,
     key: &str,
     sequence: u64,
@@ -186,7 +186,7 @@ pub(crate) fn if_on_lease(key: &str, leases: Range<i64>, op: TxnOp) -> TxnOp {
 }
 
 /// Moves each key to its lease, from an earlier one of the session whose first lease was `first`. A
-/// put keeps the key's place, and a copy that lands late finds nothing to do.
+/// put keeps the key's position, and a copy that lands late finds nothing to do.
 pub(crate) async fn move_keys(mut kv: KvClient, first: i64, keys: &[(String, i64)]) -> Result<()> {
     let move_key = |(key, lease): &(String, i64)| {
         let put =
@@ -197,11 +197,17 @@ pub(crate) async fn move_keys(mut kv: KvClient, first: i64, keys: &[(String, i64
     kv.txn(Txn::new().and_then(moves)).await.map(drop).map_err(classify)
 }
 
-/// Deletes those of `keys` that are on a session's lease. A twin that keeps a hold stays.
-pub(crate) async fn remove_strays(mut kv: KvClient, keys: &[String]) -> Result<()> {
-    let delete = |key: &String| if_on_lease(key, 1..FIRST_KEEP_LEASE, TxnOp::delete(&**key, None));
-    let deletes: Vec<_> = keys.iter().map(delete).collect();
-    kv.txn(Txn::new().and_then(deletes)).await.map(drop).map_err(classify)
+/// Deletes an entry's key, and says whether it was there. Its keep key stays, unless that is on a
+/// session's lease, as after a late join.
+pub(crate) async fn detach(mut kv: KvClient, key: &str) -> Result<bool> {
+    let keep_key = keep_key_of(key);
+    let unused = if_on_lease(&keep_key, 1..FIRST_KEEP_LEASE, TxnOp::delete(&*keep_key, None));
+    let response = kv.txn(Txn::new().and_then([TxnOp::delete(key, None), unused])).await;
+    Ok(has_deleted_first(&response.map_err(classify)?))
+}
+
+fn has_deleted_first(response: &TxnResponse) -> bool {
+    matches!(response.op_responses().first(), Some(TxnOpResponse::Delete(key)) if key.deleted() > 0)
 }
 
 /// A linearizable read of whether each key still has its sequence. Returns the Raft term, and the
@@ -236,17 +242,17 @@ pub(crate) fn reads(response: &TxnResponse) -> Vec<Vec<KeyValue>> {
     response.op_responses().into_iter().filter_map(read).collect()
 }
 
-/// An entry with a twin is listed once, under the twin's key.
+/// An entry with a keep key is listed once, under the keep key's key.
 pub(crate) async fn read(mut kv: KvClient, prefix: &str) -> Result<Vec<Stored>> {
     let response = kv.get(prefix, Some(GetOptions::new().with_prefix())).await.map_err(classify)?;
     let mut queue: Vec<Stored> = Vec::new();
-    // The keys come sorted, so a twin follows its entry.
+    // The keys come sorted, so a keep key follows its entry.
     for kv in response.kvs() {
         let key = String::from_utf8_lossy(kv.key()).into_owned();
         let mut stored =
             Stored::new(key, mode_of(prefix, kv.key()), sequence_of(kv), kv.value().to_vec());
         stored.version = kv.mod_revision();
-        if let Some(entry) = stored.key.strip_suffix(TWIN) {
+        if let Some(entry) = stored.key.strip_suffix(KEPT) {
             queue.pop_if(|last| last.key == entry && last.sequence == stored.sequence);
             stored.kept = kv.lease() >= FIRST_KEEP_LEASE;
         }
@@ -258,35 +264,37 @@ pub(crate) async fn read(mut kv: KvClient, prefix: &str) -> Result<Vec<Stored>> 
 
 pub(crate) async fn evict(mut kv: KvClient, leases: LeaseClient, stored: &Stored) -> Result<bool> {
     let unchanged = Compare::mod_revision(&*stored.key, CompareOp::Equal, stored.version);
-    let keys = [&*stored.key].into_iter().chain(stored.key.strip_suffix(TWIN));
+    let keys = [&*stored.key].into_iter().chain(stored.key.strip_suffix(KEPT));
     let response =
         kv.txn(Txn::new().when([unchanged]).and_then(deletes(keys))).await.map_err(classify)?;
     revoke_emptied(leases, &response).await;
     Ok(response.succeeded())
 }
 
-/// Removes an entry with its twin, and says whether it was there.
-pub(crate) async fn withdraw(mut kv: KvClient, leases: LeaseClient, key: &str) -> Result<bool> {
-    let txn = Txn::new().and_then(deletes([key, &twin_of(key)].into_iter()));
+/// Removes an entry with its keep key, and says whether it was there.
+pub(crate) async fn leave_with_keep(
+    mut kv: KvClient,
+    leases: LeaseClient,
+    key: &str,
+) -> Result<bool> {
+    let txn = Txn::new().and_then(deletes([key, &keep_key_of(key)].into_iter()));
     let response = kv.txn(txn).await.map_err(classify)?;
     revoke_emptied(leases, &response).await;
-    Ok(
-        matches!(response.op_responses().first(), Some(TxnOpResponse::Delete(entry)) if entry.deleted() > 0),
-    )
+    Ok(has_deleted_first(&response))
 }
 
 pub(crate) fn deletes<'a>(keys: impl Iterator<Item = &'a str>) -> Vec<TxnOp> {
     keys.map(|key| TxnOp::delete(key, Some(DeleteOptions::new().with_prev_key()))).collect()
 }
 
-/// Revokes the lease of a twin that `response` has deleted. If that fails, it expires.
+/// Revokes the lease of a keep key that `response` has deleted. If that fails, it expires.
 pub(crate) async fn revoke_emptied(mut leases: LeaseClient, response: &TxnResponse) {
     for op in response.op_responses() {
         if let TxnOpResponse::Delete(delete) = op
-            && let Some(twin) =
+            && let Some(keep_key) =
                 delete.prev_kvs().first().filter(|kv| kv.lease() >= FIRST_KEEP_LEASE)
         {
-            let _ = leases.revoke(twin.lease()).await;
+            let _ = leases.revoke(keep_key.lease()).await;
         }
     }
 }

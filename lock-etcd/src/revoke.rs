@@ -9,7 +9,7 @@ use crate::{
     connection::Connection,
     error::classify,
     keep::{failure, grant},
-    protocol::{self, TWIN, deletes, placeholder_of, revoke_emptied, whole_seconds},
+    protocol::{self, KEPT, deletes, placeholder_of, revoke_emptied, whole_seconds},
 };
 
 /// The placeholder's lease runs from its grant, and the holder's deadline from the transaction. So that
@@ -24,7 +24,7 @@ pub(crate) async fn revoke(
     record: &str,
     ttl: Duration,
 ) -> Result<bool> {
-    let key = stored.key.strip_suffix(TWIN).unwrap_or(&stored.key);
+    let key = stored.key.strip_suffix(KEPT).unwrap_or(&stored.key);
     let Some(holder) = link.kv().get(key, None).await.map_err(classify)?.take_kvs().pop() else {
         return protocol::evict(link.kv(), link.leases(), stored).await;
     };

@@ -11,32 +11,31 @@ use crate::protocol::{Snapshot, mode_of, sequence_of};
 /// How many entries before its turn a waiter starts to follow every change. That must last for the
 /// two round trips which this takes.
 const LEAD: usize = 3;
-/// Up to this length, telling every waiter of every change costs less than the requests for gates.
+/// Up to this length, telling every waiter of every change costs less than the requests to watch single keys.
 const LONG_QUEUE: usize = 40;
-/// A gate of many keys is worth its watches only with this many times as many entries ahead.
-const ENTRIES_PER_GATE_KEY: usize = 3;
+/// Many single keys are worth their watches only with this many times as many entries ahead.
+const ENTRIES_PER_WATCHED_KEY: usize = 3;
 
-/// `W` wakes a waiter.
-pub(crate) struct View<W> {
+pub(crate) struct View {
     prefix: String,
     pub(crate) revision: i64,
     sequences: HashMap<Vec<u8>, u64>,
     /// Keys that were created together are one entry, until the last of them has gone.
     entries: BTreeMap<u64, (Mode, Vec<Vec<u8>>)>,
-    pub(crate) queue: rule::Queue<W>,
-    /// How many of these entries stay between a waiter and its gate.
+    pub(crate) order: rule::Order,
+    /// How many of these entries stay between a waiter and the keys that it watches.
     lead: usize,
 }
 
-impl<W> View<W> {
+impl View {
     pub(crate) fn new(prefix: &str, snapshot: &Snapshot) -> Self {
-        let (sequences, entries, queue) = Default::default();
+        let (sequences, entries, order) = Default::default();
         let mut view = Self {
             prefix: prefix.to_owned(),
             revision: snapshot.revision,
             sequences,
             entries,
-            queue,
+            order,
             // Between the entries of a sample there are others already.
             lead: if snapshot.is_sample { 0 } else { LEAD },
         };
@@ -50,27 +49,30 @@ impl<W> View<W> {
         self.entries.len()
     }
 
-    /// Applies the events of whole revisions. Returns the waiters whose own entries have gone.
-    pub(crate) fn apply(&mut self, events: &[Event]) -> Vec<W> {
-        let (known, mut gone) = (self.revision, Vec::new());
+    /// Applies the events of whole revisions. Returns how many were deletions.
+    pub(crate) fn apply(&mut self, events: &[Event]) -> usize {
+        let (known, mut deletions) = (self.revision, 0);
         for event in events {
             let Some(kv) = event.kv().filter(|kv| kv.mod_revision() > known) else { continue };
             self.revision = kv.mod_revision();
             match event.event_type() {
                 EventType::Put => self.add(kv.key(), sequence_of(kv)),
-                EventType::Delete => gone.extend(self.remove(kv.key())),
+                EventType::Delete => {
+                    self.remove(kv.key());
+                    deletions += 1;
+                }
             }
         }
-        gone
+        deletions
     }
 
     /// For a waiter far back in a long queue: keys, with their sequences, of which one must go before
     /// it can be near. Until then it need not hear of any other change.
-    pub(crate) fn gate(&self, sequence: u64, mode: Mode) -> Option<Vec<(Vec<u8>, u64)>> {
+    pub(crate) fn far_blockers(&self, sequence: u64, mode: Mode) -> Option<Vec<(Vec<u8>, u64)>> {
         let ahead = || self.entries.range(..sequence);
         let keys =
             if let Mode::Permit { limit } = mode { usize::try_from(limit).ok()? } else { 1 };
-        let far = keys.saturating_mul(ENTRIES_PER_GATE_KEY).max(2 * LEAD);
+        let far = keys.saturating_mul(ENTRIES_PER_WATCHED_KEY).max(2 * LEAD);
         if self.len() <= far.max(LONG_QUEUE) || ahead().nth(far).is_none() {
             return None;
         }
@@ -91,17 +93,16 @@ impl<W> View<W> {
             *mode = Mode::Exclusive;
         }
         keys.push(key.to_vec());
-        self.queue.insert(sequence, *mode);
+        self.order.insert(sequence, *mode);
     }
 
-    fn remove(&mut self, key: &[u8]) -> Option<W> {
-        let sequence = self.sequences.remove(key)?;
-        let (_, keys) = self.entries.get_mut(&sequence)?;
+    fn remove(&mut self, key: &[u8]) {
+        let Some(sequence) = self.sequences.remove(key) else { return };
+        let Some((_, keys)) = self.entries.get_mut(&sequence) else { return };
         keys.retain(|other| other != key);
-        if !keys.is_empty() {
-            return None;
+        if keys.is_empty() {
+            self.entries.remove(&sequence);
+            self.order.remove(sequence);
         }
-        self.entries.remove(&sequence);
-        self.queue.remove(sequence)
     }
 }

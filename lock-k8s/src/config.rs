@@ -2,7 +2,7 @@
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{Host, LockUrl},
 };
 use parking_lot::Mutex;
@@ -19,7 +19,7 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn new(url: &LockUrl) -> Result<Self> {
-        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        let invalid = |message| Err(Error::invalid(message));
         if url.credentials().is_some() || url.tls().is_some() {
             return invalid("credentials and TLS come from the service account or the kubeconfig");
         }
@@ -73,5 +73,5 @@ fn unusable(error: impl std::error::Error) -> Error {
         }
         None => message.lines().next().unwrap_or_default().to_owned(),
     };
-    Error::new(ErrorKind::InvalidInput, format!("no usable Kubernetes configuration: {problem}"))
+    Error::invalid(format!("no usable Kubernetes configuration: {problem}"))
 }

@@ -91,7 +91,7 @@ impl Connections {
                 answer.inspect_err(|_| *self.config.last_outage.lock() = Some(Instant::now()))?;
             if response.is_forbidden() && self.is_recovering() {
                 unanswered.0 = None;
-                return Err(Error::new(ErrorKind::Unavailable, response.refusal().to_string()));
+                return Err(Error::unavailable(response.refusal().to_string()));
             }
             // After a 401, the configuration may have a new token.
             if response.status != StatusCode::UNAUTHORIZED {
@@ -188,7 +188,7 @@ impl Response {
         self.status == StatusCode::CONFLICT
     }
 
-    /// Where a list's `continue` token is too old, the server may name one for the same place.
+    /// Where a list's `continue` token is too old, the server may name one that goes on from the same item.
     pub(crate) fn new_continue_token(&self) -> Option<String> {
         self.status_object()["metadata"]["continue"].as_str().map(str::to_owned)
     }

@@ -20,7 +20,7 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use kube::{Client, client::ConfigExt};
-use lock_core::{Error, ErrorKind, Result};
+use lock_core::{Error, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tower::{BoxError, ServiceBuilder};
 
@@ -53,7 +53,7 @@ fn choose(
         |proxy: &Intercept| !proxy.uri().scheme_str().unwrap_or_default().starts_with("socks4");
     // The URL is not shown, since it may have a password.
     let message = "the proxy's URL is not an http://, https:// or socks5:// one";
-    proxy.filter(is_known).map(Some).ok_or_else(|| Error::new(ErrorKind::InvalidInput, message))
+    proxy.filter(is_known).map(Some).ok_or_else(|| Error::invalid(message))
 }
 
 /// The matcher would take the rest of a password with `@` or `/` in it for the host, which messages show.

@@ -1,7 +1,8 @@
 //! One watch for all of a session's waiters and watchers, which runs while there are any.
+//!
+//! `kube`'s watcher is not used, since it lists every Lease each time that it starts. This lists one.
 
 use std::{
-    collections::HashMap,
     pin::pin,
     sync::{
         Arc, Weak,
@@ -16,10 +17,13 @@ use futures_util::{
 };
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::{ListParams, ObjectList, WatchEvent, WatchParams};
-use lock_core::{Result, driver::util::spawn};
+use lock_core::{
+    Result,
+    driver::util::{Notifier, spawn},
+};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{oneshot, watch},
+    sync::oneshot,
     time::{Instant, sleep_until, timeout},
 };
 
@@ -31,7 +35,7 @@ const BETWEEN_STARTS: Duration = Duration::from_secs(1);
 
 pub(crate) struct Watch {
     connections: Arc<Connections>,
-    listeners: Mutex<HashMap<String, watch::Sender<()>>>,
+    listeners: Notifier,
     /// Every listener has a share in it, and the watch ends when it is dropped.
     running: Mutex<Weak<oneshot::Sender<()>>>,
     is_failing: AtomicBool,
@@ -49,23 +53,12 @@ impl Watch {
 
     /// All keys are in one folder, that of the queues.
     pub(crate) fn subscribe(self: &Arc<Self>, key: &str) -> BoxStream<'static, ()> {
-        let mut listeners = self.listeners.lock();
-        listeners.retain(|_, listeners| !listeners.is_closed());
-        let mut changes = listeners.entry(key.to_owned()).or_default().subscribe();
-        let mut running = self.running.lock();
-        let share = match running.upgrade() {
-            Some(share) => {
-                // A change may have come just before this call.
-                changes.mark_changed();
-                share
-            }
-            None => self.start(lease::selector(key)),
-        };
+        let (changes, mut running) = (self.listeners.subscribe(key), self.running.lock());
+        // A change may have come just before this call. A watch that starts tells everyone anyway.
+        let missed = stream::iter(running.upgrade().map(drop));
+        let share = running.upgrade().unwrap_or_else(|| self.start(lease::selector(key)));
         *running = Arc::downgrade(&share);
-        let next = async |(mut changes, share): (watch::Receiver<()>, _)| {
-            Some((changes.changed().await.ok()?, (changes, share)))
-        };
-        Box::pin(stream::unfold((changes, share), next))
+        missed.chain(changes).map(move |()| drop(share.clone())).boxed()
     }
 
     fn start(self: &Arc<Self>, selector: String) -> Arc<oneshot::Sender<()>> {
@@ -108,19 +101,13 @@ impl Watch {
             WatchEvent::Added(lease) | WatchEvent::Modified(lease) | WatchEvent::Deleted(lease),
         )) = events.next().await
         {
-            if let Some(listeners) =
-                self.listeners.lock().get(lease::key_of(&lease).unwrap_or_default())
-            {
-                listeners.send_replace(());
-            }
+            self.listeners.notify(lease::key_of(&lease).unwrap_or_default());
         }
         Ok(())
     }
 
     fn tell_all(&self, is_failing: bool) {
         self.is_failing.store(is_failing, Relaxed);
-        for listeners in self.listeners.lock().values() {
-            listeners.send_replace(());
-        }
+        self.listeners.keys().iter().for_each(|key| self.listeners.notify(key));
     }
 }

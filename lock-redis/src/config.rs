@@ -10,13 +10,13 @@ use std::{
 };
 
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{Credentials, Host, LockUrl, Settings, util::Timeouts},
 };
 use parking_lot::Mutex;
 
 use crate::{
-    keys::{Keys, LEASES, MARKER},
+    keys::{EXPIRIES, Keys, MARKER},
     recovery::Memory,
 };
 
@@ -52,7 +52,7 @@ pub(crate) struct Config {
     pub(crate) replicas: u32,
     pub(crate) recovery_wait: Option<Duration>,
     pub(crate) keys: Keys,
-    /// The marker and the leases of a server that has all keys.
+    /// The marker and the expiries of a server that has all keys.
     pub(crate) first_gate: [String; 2],
     pub(crate) timeouts: Timeouts,
     /// Set once the one address turns out to have several servers behind it, or may have.
@@ -77,7 +77,7 @@ impl Config {
             db,
             replicas: replicas(url)?,
             recovery_wait: recovery_wait.filter(|_| !settings.read_only),
-            first_gate: [MARKER, LEASES].map(|helper| keys.of_gate(0, helper)),
+            first_gate: [MARKER, EXPIRIES].map(|helper| keys.of_gate(0, helper)),
             keys,
             sharded: AtomicBool::new(false),
             memories: Mutex::default(),
@@ -217,5 +217,5 @@ fn sentinel_credentials(url: &LockUrl) -> Result<Option<Credentials>> {
 }
 
 fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
+    Error::invalid(message)
 }

@@ -11,7 +11,7 @@ use std::{
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{
-        Standing,
+        EntryStatus,
         recovery::Redial,
         util::{Batcher, Endpoint},
     },
@@ -24,10 +24,9 @@ use crate::{
     config::{Config, Deployment},
     error::{classify, is_cross_slot},
     keys::GATE,
-    protocol::{self, Call, Op},
+    protocol::{self, Call, NamedOp},
     recovery::Recovery,
     socket::{self, Login, Opened, query},
-    uncontended::{self, Streak},
     wakeups::Wakeups,
 };
 
@@ -37,22 +36,21 @@ pub(crate) struct Connection {
     wakeups: Arc<Wakeups>,
     redis: MultiplexedConnection,
     /// Present if no messages arrive, so that waiters must poll.
-    pub(crate) deafness: Option<Deafness>,
+    pub(crate) polling_reason: Option<PollingReason>,
     /// The server's time at the last renewal.
     clock: Mutex<Duration>,
     pub(crate) recovery: Arc<Recovery>,
     /// An operation is a name and a sequence, whose grant a script did not find safe.
-    reviews: Batcher<(String, u64), Standing>,
+    reviews: Batcher<(String, u64), EntryStatus>,
     pub(crate) redial: Redial,
     /// Whether no proxy is on the way, so that only its name can come to mean another server.
     pub(crate) is_direct: bool,
     /// Present if replicas must confirm. An operation is a name, for its cluster slot.
     replicas: Option<Batcher<String, ()>>,
-    streak: Streak,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Deafness {
+pub(crate) enum PollingReason {
     NoResp3,
     NoSubscribe,
     NoChannels,
@@ -92,13 +90,13 @@ impl Connection {
         };
         let greet = async {
             if !protocol.supports_resp3() {
-                return Ok(Some(Deafness::NoResp3));
+                return Ok(Some(PollingReason::NoResp3));
             }
-            let (is_master, deafness) = tokio::join!(
+            let (is_master, polling_reason) = tokio::join!(
                 expect_master(&config, redis.clone()),
                 subscribe(redis.clone(), [wakeups.channel.clone(), config.keys.lock(GATE)])
             );
-            is_master.and(deafness)
+            is_master.and(polling_reason)
         };
         // A cluster's master must first have a majority. Until then its predecessor may still renew.
         let look = async { if config.is_cluster() { Ok(()) } else { recovery.look().await } };
@@ -107,9 +105,9 @@ impl Connection {
                 && config.has_gate()
                 && is_direct(redis.clone(), &endpoint, local).await
         };
-        let (deafness, clock, look, is_direct, ()) =
+        let (polling_reason, clock, look, is_direct, ()) =
             tokio::join!(greet, server_time(&config, &redis), look, is_direct, load_script);
-        let deafness = deafness?;
+        let polling_reason = polling_reason?;
         // Any other failure comes again with the first grant, and need not stop a client that only reads.
         if config.has_recovery_wait() {
             look?;
@@ -130,14 +128,13 @@ impl Connection {
             config,
             wakeups,
             redis,
-            deafness,
+            polling_reason,
             clock: Mutex::new(clock?),
             recovery,
             reviews,
             redial,
             is_direct,
             replicas,
-            streak: Streak::default(),
         })
     }
 
@@ -145,8 +142,8 @@ impl Connection {
         self.redis.clone()
     }
 
-    /// Runs `ops`, and returns the reply to each.
-    pub(crate) async fn run(&self, ops: &[Op]) -> Result<Vec<Result<Value>>> {
+    /// Runs `ops` in one call of `protocol.lua`, or where keys are sharded in one for each name.
+    pub(crate) async fn run(&self, ops: &[NamedOp]) -> Result<Vec<Result<Value>>> {
         let gate = if self.config.has_gate() { self.recovery.argument() } else { String::new() };
         let call = Call {
             config: &self.config,
@@ -155,26 +152,6 @@ impl Connection {
             not_after: *self.clock.lock() + self.config.timeouts.ttl * 8 / 10,
             gate: &gate,
         };
-        // The small scripts know nothing of slots.
-        if !self.streak.favours(ops) || self.config.is_sharded() {
-            let replies = self.run_protocol(&call, ops).await?;
-            self.streak.note(&replies);
-            return Ok(replies);
-        }
-        let replies = uncontended::run(&call, self.redis(), ops).await?;
-        let declined = ops.iter().zip(&replies).filter(|(_, reply)| reply.is_none());
-        let declined: Vec<Op> = declined.map(|(op, _)| op.clone()).collect();
-        let mut later = Vec::new().into_iter();
-        if !declined.is_empty() {
-            self.streak.end();
-            let replies = self.run_protocol(&call, &declined).await;
-            later = replies.unwrap_or_else(|error| vec![Err(error); declined.len()]).into_iter();
-        }
-        Ok(replies.into_iter().filter_map(|reply| reply.map(Ok).or_else(|| later.next())).collect())
-    }
-
-    /// Runs `ops` in one call of `protocol.lua`, or where keys are sharded in one for each name.
-    async fn run_protocol(&self, call: &Call<'_>, ops: &[Op]) -> Result<Vec<Result<Value>>> {
         if !self.config.is_sharded() {
             match call.run(self.redis(), ops).await {
                 // A server that says it stands alone may be a proxy in front of many.
@@ -182,7 +159,7 @@ impl Connection {
                 replies => return replies,
             }
         }
-        let calls: Vec<_> = ops.chunk_by(|one, other| one.name() == other.name()).collect();
+        let calls: Vec<_> = ops.chunk_by(|one, other| one.0 == other.0).collect();
         Box::pin(call.run_all(self.redis(), &calls)).await
     }
 
@@ -193,7 +170,7 @@ impl Connection {
     }
 
     /// Looks at the server, and says whether a grant that it has made may be used.
-    pub(crate) async fn admit(&self, name: &str, sequence: u64) -> Result<Standing> {
+    pub(crate) async fn admit(&self, name: &str, sequence: u64) -> Result<EntryStatus> {
         self.reviews.call((name.to_owned(), sequence)).await
     }
 
@@ -212,7 +189,7 @@ fn receiving(wakeups: Arc<Wakeups>, endpoint: Endpoint) -> AsyncConnectionConfig
         match (push.kind, push.data.get(1)) {
             (PushKind::Disconnection, _) => {
                 endpoint.close();
-                wakeups.disturb();
+                wakeups.ask_for_renewal();
             }
             (PushKind::Message, Some(Value::BulkString(text))) if !endpoint.is_closed() => {
                 wakeups.receive(text);
@@ -226,12 +203,14 @@ fn receiving(wakeups: Arc<Wakeups>, endpoint: Endpoint) -> AsyncConnectionConfig
 async fn subscribe(
     mut redis: MultiplexedConnection,
     channels: [String; 2],
-) -> Result<Option<Deafness>> {
+) -> Result<Option<PollingReason>> {
     match redis.subscribe(&channels).await.map_err(classify) {
         Ok(()) => Ok(None),
         Err(error) if error.kind() == ErrorKind::Unavailable => Err(error),
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(Some(Deafness::NoChannels)),
-        Err(_) => Ok(Some(Deafness::NoSubscribe)),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            Ok(Some(PollingReason::NoChannels))
+        }
+        Err(_) => Ok(Some(PollingReason::NoSubscribe)),
     }
 }
 
@@ -255,7 +234,7 @@ async fn wait_for_replicas(
     if confirmed < replicas {
         let message =
             format!("only {confirmed} of the {replicas} replicas asked for have confirmed");
-        return Err(Error::new(ErrorKind::Unavailable, message));
+        return Err(Error::unavailable(message));
     }
     Ok(vec![Ok(()); names.len()])
 }

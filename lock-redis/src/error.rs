@@ -67,11 +67,11 @@ pub(crate) fn classify_text(text: &str) -> Error {
             "one of its helper keys, {namespace:name}:*, has a wrong type; delete that key",
         )
     } else if text.contains("cluster support disabled") {
-        Error::new(ErrorKind::InvalidInput, "this is no node of a cluster; use redis://")
+        Error::invalid("this is no node of a cluster; use redis://")
     } else if says(&REFUSED_FOR_NOW) {
         Error::refusal(text)
     } else if says(&RETRY) {
-        Error::new(ErrorKind::Unavailable, text)
+        Error::unavailable(text)
     } else if says(&DENIED) {
         Error::new(ErrorKind::PermissionDenied, text)
     } else if says(&["OOM"]) {

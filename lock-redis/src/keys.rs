@@ -4,14 +4,13 @@
 use std::hash::{BuildHasher, RandomState};
 
 pub(crate) const ENTRIES: &str = "entries";
-pub(crate) const COUNTER: &str = "counter";
 /// A lock's helper keys, in the order in which the script takes them.
-pub(crate) const HELPERS: [&str; 4] = ["queue", ENTRIES, "members", COUNTER];
-/// Starts the names under which a server's marker and leases are, and is that of their channel. No
+pub(crate) const HELPERS: [&str; 4] = ["queue", ENTRIES, "members", "counter"];
+/// Starts the names under which a server's marker and expiries are, and is that of their channel. No
 /// lock has such a name, since names are escaped.
 pub(crate) const GATE: &str = "%gate";
 pub(crate) const MARKER: &str = "marker";
-pub(crate) const LEASES: &str = "leases";
+pub(crate) const EXPIRIES: &str = "expiries";
 const SLOTS: u16 = 16384;
 
 pub(crate) struct Keys {

@@ -7,6 +7,7 @@ mod connection;
 mod error;
 mod keys;
 mod protocol;
+mod queue;
 mod read_only;
 mod recovery;
 mod rights;
@@ -14,7 +15,6 @@ mod script;
 mod session;
 mod socket;
 mod topology;
-mod uncontended;
 mod wakeups;
 mod warnings;
 

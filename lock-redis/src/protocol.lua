@@ -16,26 +16,25 @@ local ttl_text, channel, not_after, gate = args[1], args[2], args[3], args[4]
 
 -- id, sequence
 local HOLDER, HOLDER_PATTERN = 'lock-any/1 %s %s ', '^lock%-any/1 (%x+) (%d+) (.*)'
+local OWNER_PATTERN = '^lock%-any/1 (%x+) %d+ '
 -- expiry, ttl, sequence, mode, w(aits) or h(olds), channel
 local ENTRY, ENTRY_PATTERN = '%.0f %s %s %s %s %s ', '^(%d+) (%d+) (%d+) (%w+) ([wh]) (%S+) (.*)'
 
--- The time of this call, in microseconds.
-local clock
-local function micros()
-  if not clock then
-    local time = call('TIME')
-    clock = time[1] .. string.sub('00000' .. time[2], -6)
-  end
-  return clock
-end
+-- The time of this call: in microseconds, as text and as a number, and in milliseconds.
+local time = call('TIME')
+local micros_text = time[1] .. string.sub('00000' .. time[2], -6)
+local micros, count, ttl = micros_text + 0, (#args - 4) / 3, tonumber(ttl_text)
+local now = math.floor(micros / 1000)
+-- The client may have given its session up, and nobody would release what this took or extended.
+local is_late = count > 0 and micros > not_after + 0
 
 -- The clock keeps sequences rising when the counter has expired or been lost.
 local function next_sequence(counter)
-  local sequence = micros()
+  local sequence = micros_text
   local last = tonumber(call('SET', counter, sequence, 'PX', ttl_text, 'GET'))
-  if last and last >= sequence + 0 and last < 2 ^ 53 then
+  if last and last >= micros and last < 2 ^ 53 then
     sequence = format('%.0f', last + 1)
-    call('SET', counter, sequence, 'PXAT', math.ceil(last / 1000) + ttl_text)
+    call('SET', counter, sequence, 'PXAT', math.ceil(last / 1000) + ttl)
   end
   return sequence
 end
@@ -44,57 +43,61 @@ end
 -- channels may not publish, and a script cannot be rolled back.
 local function announce(to, id, sequence, its_ttl)
   if gate ~= '' then find_marker(gate, keys[1]) end
-  local safe = has_info == '1' and is_safe(sequence + 0, its_ttl, micros())
+  local safe = has_info == '1' and is_safe(sequence + 0, its_ttl + 0, now)
   redis.pcall('PUBLISH', to, id .. ' ' .. sequence .. (safe and ' safe' or ''))
 end
 
--- Keeps the leases in step with what the operations did, and marks the grants that are not safe.
-local function finish(count, replies)
+-- Keeps the expiries in step with what the operations did, and negates the grants that are not safe.
+local function finish(replies)
   local renewed, left, expiry = {}, {}, nil
+  if gate ~= '' then find_marker(gate, keys[1]) end
   for n = 1, gate == '' and 0 or count do
     local verb, reply = args[n * 3 + 2], replies[n]
-    local lease = ttl_text .. ' ' .. args[n * 3 + 3] .. ' ' .. keys[n * 5 - 4]
-    local may_grant = verb == 'renew' or match(verb, '^[xsp]%d*$')
+    local member = ttl_text .. ' ' .. args[n * 3 + 3] .. ' ' .. keys[n * 5 - 4]
     local holds = type(reply) == 'number' and reply > 0
-    find_marker(gate, keys[1])
     if verb == 'leave' or verb == 'detach' then
-      -- The lease of an entry that has expired stays, since its holder may still be winding up.
-      local its_expiry = reply == 0 and tonumber(redis.pcall('ZSCORE', leases_key, lease))
-      if holds or its_expiry and its_expiry * 1000 > micros() + 0 then left[#left + 1] = lease end
-    elseif (may_grant or verb == 'touch' or verb == 'amend')
-      and (holds or type(reply) == 'string' and string.sub(reply, 1, 1) ~= '!') then
-      expiry = expiry or format('%.0f', string.sub(micros(), 1, -4) + ttl_text)
-      renewed[#renewed + 1], renewed[#renewed + 2] = expiry, lease
-      if may_grant and holds and not is_safe(reply, ttl_text, micros(), tonumber(set_wait)) then
-        replies[n] = -reply
+      -- An entry that has expired stays there, since its holder may still be winding up.
+      local its_expiry = reply == 0 and tonumber(redis.pcall('ZSCORE', expiries_key, member))
+      if holds or its_expiry and its_expiry * 1000 > micros then left[#left + 1] = member end
+    elseif holds or type(reply) == 'string' and string.sub(reply, 1, 1) ~= '!' then
+      local may_grant = verb == 'x' or verb == 'renew' or match(verb, '^[sp]%d*$')
+      if may_grant or verb == 'touch' or verb == 'update' then
+        expiry = expiry or format('%.0f', now + ttl)
+        renewed[#renewed + 1], renewed[#renewed + 2] = expiry, member
       end
+      if may_grant and holds and not is_safe(reply, ttl, now, set_wait) then replies[n] = -reply end
     end
   end
-  if renewed[1] then redis.pcall('ZADD', leases_key, unpack(renewed)) end
-  if left[1] then redis.pcall('ZREM', leases_key, unpack(left)) end
+  if renewed[1] then redis.pcall('ZADD', expiries_key, unpack(renewed)) end
+  if left[1] then redis.pcall('ZREM', expiries_key, unpack(left)) end
   -- A lone operation's reply is not wrapped in an array.
   return count == 1 and replies[1] or replies
 end
 
+-- Whether nobody waits for or watches any name of this call. One look serves them all.
+local all_entries = {}
+for n = 1, count do all_entries[n] = keys[n * 5 - 2] end
+local are_quiet = count > 0 and call('EXISTS', unpack(all_entries)) == 0
+
 -- What most operations are: an exclusive join, renewal or release, among exclusive entries that are
 -- alive. It does what the rest of this file would, and returns nothing in any other case. It comes
 -- first because Redis builds each function anew on every call, which costs as much as the commands.
-local function shortcut(at, verb, id, record)
+local function exclusive(at, verb, id, record)
   local lock, queue, entries = keys[at], keys[at + 1], keys[at + 2]
   if verb == 'leave' then
-    if match(call('GET', lock) or '', HOLDER_PATTERN) ~= id then return end
-    if call('EXISTS', queue, entries) == 0 then return call('DEL', lock) end
-    local heir = call('ZRANGE', queue, '0', '0')[1] or ''
+    if match(call('GET', lock) or '', OWNER_PATTERN) ~= id then return end
+    if are_quiet or count > 1 and call('EXISTS', entries) == 0 then return call('DEL', lock) end
+    local successor = call('ZRANGE', queue, '0', '0')[1] or ''
     local expiry, its_ttl, sequence, mode, _, wakes, its_record =
-      match(call('HGET', entries, heir) or '', ENTRY_PATTERN)
-    if mode ~= 'x' or expiry - micros() / 1000 <= its_ttl / 2 then return end
+      match(call('HGET', entries, successor) or '', ENTRY_PATTERN)
+    if mode ~= 'x' or expiry - now <= its_ttl / 2 then return end
     if call('HGET', entries, 'watchers') then return end
-    call('ZREM', queue, heir)
-    call('HDEL', entries, heir)
-    call('SET', lock, format(HOLDER, heir, sequence) .. its_record, 'PXAT', expiry)
-    announce(wakes, heir, sequence, its_ttl)
+    call('ZREM', queue, successor)
+    call('HDEL', entries, successor)
+    call('SET', lock, format(HOLDER, successor, sequence) .. its_record, 'PXAT', expiry)
+    announce(wakes, successor, sequence, its_ttl)
     return 1
-  elseif micros() + 0 > not_after + 0 then
+  elseif is_late then
     return
   elseif verb == 'touch' then
     local owner, sequence = match(call('GET', lock) or '', HOLDER_PATTERN)
@@ -103,34 +106,32 @@ local function shortcut(at, verb, id, record)
     return sequence + 0
   elseif verb == 'x' then
     local sequence = next_sequence(keys[at + 4])
-    if call('EXISTS', queue, entries) == 0
-      and call('SET', lock, format(HOLDER, id, sequence) .. record, 'NX', 'PX', ttl_text) then
+    if (are_quiet or count > 1 and call('EXISTS', entries) == 0)
+      and call('SET', lock, 'lock-any/1 ' .. id .. ' ' .. sequence .. ' ' .. record, 'NX', 'PX', ttl_text) then
       return sequence + 0
     end
-    local owner = match(call('GET', lock) or '', HOLDER_PATTERN)
-    local wait, lifetime = call('PTTL', lock), ttl_text + 0
+    local owner, wait = match(call('GET', lock) or '', OWNER_PATTERN), call('PTTL', lock)
     if not owner or owner == id or wait < 0 then return end
     if call('ZADD', queue, 'NX', sequence, id) == 0 then return end
-    local expiry = string.sub(micros(), 1, -4) + lifetime
-    if call('PTTL', queue) < lifetime then call('PEXPIRE', queue, 2 * lifetime) end
-    call('HSET', entries, id, format(ENTRY, expiry, ttl_text, sequence, 'x', 'w', channel) .. record)
-    if call('PTTL', entries) < lifetime then call('PEXPIRE', entries, 2 * lifetime) end
+    are_quiet = false
+    if call('PTTL', queue) < ttl then call('PEXPIRE', queue, 2 * ttl) end
+    call('HSET', entries, id, format(ENTRY, now + ttl, ttl_text, sequence, 'x', 'w', channel) .. record)
+    if call('PTTL', entries) < ttl then call('PEXPIRE', entries, 2 * ttl) end
     return format('%s %.0f', sequence, wait + 1)
   end
 end
 
-local count, replies, finished = (#args - 4) / 3, {}, true
+local replies, finished = {}, true
 for n = 1, count do
-  local ok, reply = pcall(shortcut, n * 5 - 4, unpack(args, n * 3 + 2, n * 3 + 4))
+  local ok, reply = pcall(exclusive, n * 5 - 4, args[n * 3 + 2], args[n * 3 + 3], args[n * 3 + 4])
   replies[n] = ok and reply or false
   finished = finished and replies[n]
 end
-if finished then return finish(count, replies) end
+if finished then return finish(replies) end
 
 local GONE = 0
 local GROUP = 'lock-any/1 group'
 local FOREIGN_POLL = 200
-local ttl, now = tonumber(ttl_text), tonumber(string.sub(micros(), 1, -4))
 local lock, queue, entries, members, counter
 
 -- The lock's value, or false. A key of another type blocks like a foreign holder.
@@ -198,7 +199,7 @@ end
 
 -- Has every waiting client look again, because the entry in their way may expire sooner than
 -- they expect.
-local function nudge(value)
+local function wake_waiters(value)
   local told = {}
   for _, id in ipairs(call('ZRANGEBYSCORE', queue, 0, '+inf')) do
     local entry = load(id, value)
@@ -293,7 +294,7 @@ local function advance(value, caller)
     if note ~= passed.before then redis.pcall('HSET', entries, 'passed', note) end
   end
   if any_granted then tell_watchers() end
-  if any_granted and overdue then nudge(value) end
+  if any_granted and overdue then wake_waiters(value) end
   return value, caller_granted, soonest
 end
 
@@ -309,11 +310,11 @@ local function look_again(value, soonest)
   return wait < 0 and FOREIGN_POLL or wait + 1
 end
 
--- By lock, the wait that `standing` last found. Renewals change nothing that could grant a waiter,
+-- By lock, the wait that `status` last found. Renewals change nothing that could grant a waiter,
 -- so a run of them advances each queue once.
 local waits = {}
 
-local function standing(id, sequence, value)
+local function status(id, sequence, value)
   if not waits[lock] then
     local value, granted, soonest = advance(value, id)
     if granted then return tonumber(sequence) end
@@ -353,7 +354,7 @@ local function renew(id, record, value)
   if not entry or not (entry.in_lock or call('ZSCORE', queue, id)) then return nil end
   local word, kept_until = keep_of(record or entry.record)
   if not word then
-    -- An amendment knows nothing of the keep.
+    -- An update knows nothing of the keep.
     word, kept_until = keep_of(entry.record)
     record = word and with_keep(record, word, kept_until) or record
   end
@@ -363,7 +364,7 @@ local function renew(id, record, value)
     if word then entry.record = with_live_keep(entry.record, kept_until) end
     save(id, entry)
   end
-  return entry.held and tonumber(entry.sequence) or standing(id, entry.sequence, value)
+  return entry.held and tonumber(entry.sequence) or status(id, entry.sequence, value)
 end
 
 local function join(id, mode, record)
@@ -378,7 +379,7 @@ local function join(id, mode, record)
   end
   save(id, { expiry = now + ttl, ttl = ttl_text, sequence = sequence, mode = mode,
              channel = channel, record = record })
-  return standing(id, sequence, value)
+  return status(id, sequence, value)
 end
 
 local function after_leaving(value)
@@ -422,12 +423,12 @@ local function detach(id)
   allow_growth()
   entry.expiry, entry.record = kept_until, with_keep(entry.record, 'kept', kept_until)
   save(id, entry)
-  nudge(value)
+  wake_waiters(value)
   tell_watchers()
   return 1
 end
 
--- A forced release: a placeholder takes the entry's place, for as long as its holder's guard may be
+-- A forced release: a placeholder takes the entry's position, for as long as its holder's guard may be
 -- valid. `request` is its id, the holder's TTL and the length of the old record; then both records.
 local function revoke(id, request)
   local new_id, its_ttl, length, records = match(request, '^(%x+) (%d+) (%d+) (.*)')
@@ -443,7 +444,7 @@ local function revoke(id, request)
   if not entry.in_lock then call('ZADD', queue, '-' .. entry.sequence, new_id) end
   entry.expiry, entry.record = expiry, with_keep(string.sub(records, length + 1), 'kept', expiry)
   save(new_id, entry)
-  nudge(occupant())
+  wake_waiters(occupant())
   tell_watchers()
   return 1
 end
@@ -498,11 +499,10 @@ local function run(verb, id, record)
   if verb == 'extend' then return extend(id, record) end
   if verb == 'read' then return read() end
   if verb == 'watch' then return watch(id) end
-  -- The client may have given its session up, and nobody would release what this took or extended.
-  if micros() + 0 > not_after + 0 then return '!LATE the request reached the server too late' end
+  if is_late then return '!LATE the request reached the server too late' end
   if renews then return renew(id, nil, occupant()) or GONE end
   if verb == 'keep' then return keep(id, record) end
-  if verb == 'amend' then
+  if verb == 'update' then
     local found = renew(id, record, occupant()) or GONE
     tell_watchers()
     return found
@@ -518,4 +518,4 @@ for n = 1, count do
     replies[n] = ok and reply or '!' .. tostring(type(reply) == 'table' and reply.err or reply)
   end
 end
-return finish(count, replies)
+return finish(replies)

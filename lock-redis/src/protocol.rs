@@ -1,10 +1,14 @@
 //! Calls `protocol.lua`, which holds the queue protocol, and reads its replies.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use lock_core::{
     Result,
-    driver::{Entry, EntryId, Stored, util::label},
+    driver::{Entry, EntryId, Op, Stored, util::label},
 };
 use redis::{Cmd, Pipeline, RedisWrite, Value, aio::MultiplexedConnection};
 
@@ -17,70 +21,52 @@ use crate::{
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(with_prelude!("protocol.lua")));
 
-/// One operation of the script.
-#[derive(Clone)]
-pub(crate) enum Op {
-    Join(Entry, String),
-    Renew(Entry),
-    Amend(Entry, String),
-    Keep(Entry, String),
-    Leave(Entry),
-    Read(String),
-    Watch(String, EntryId),
-    Evict(String, Stored),
-    /// With the placeholder's record, and the holder's TTL.
-    Revoke(String, Stored, String, Duration),
-    Extend(String, Stored, Duration),
+/// An operation, and the name that it is on.
+pub(crate) type NamedOp = (Arc<str>, Op);
+
+/// The id under which the script tells a session of changes to `name`. It is always the same, so a
+/// session signs up at most once for a name.
+pub(crate) fn watch_id(name: &str) -> EntryId {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(name).into()
 }
 
-impl Op {
-    pub(crate) fn name(&self) -> &str {
-        match self {
-            Self::Join(entry, _) | Self::Amend(entry, _) | Self::Keep(entry, _) => entry.name(),
-            Self::Renew(entry) | Self::Leave(entry) => entry.name(),
-            Self::Read(name) | Self::Watch(name, _) => name,
-            Self::Evict(name, _) | Self::Revoke(name, ..) | Self::Extend(name, ..) => name,
+/// Writes the verb, the id and the record.
+fn write_op(cmd: &mut Cmd, (name, op): &NamedOp) {
+    let mut write = |verb: &str, id: &dyn std::fmt::Display, record: &[u8]| {
+        cmd.write_arg(verb.as_bytes());
+        cmd.write_arg_fmt(id);
+        cmd.write_arg(record);
+    };
+    match op {
+        Op::Join(entry, record) => {
+            write(&label::mode_code(entry.mode), &entry.id, record.as_bytes())
         }
-    }
-
-    /// Writes the verb, the id and the record.
-    fn write_arguments(&self, cmd: &mut Cmd) {
-        let mut write = |verb: &str, id: &dyn std::fmt::Display, record: &[u8]| {
-            cmd.write_arg(verb.as_bytes());
-            cmd.write_arg_fmt(id);
-            cmd.write_arg(record);
-        };
-        match self {
-            Self::Join(entry, record) => {
-                write(&label::mode_code(entry.mode()), &entry.id(), record.as_bytes());
-            }
-            Self::Renew(entry) if entry.is_granted() && entry.keep_for().is_none() => {
-                write("touch", &entry.id(), b"");
-            }
-            Self::Renew(entry) => write("renew", &entry.id(), b""),
-            Self::Amend(entry, record) => write("amend", &entry.id(), record.as_bytes()),
-            Self::Keep(entry, record) => {
-                let duration = millis(entry.keep_for().unwrap_or_default());
-                write("keep", &entry.id(), format!("{duration} {record}").as_bytes());
-            }
-            Self::Leave(entry) if entry.is_kept() => write("detach", &entry.id(), b""),
-            Self::Leave(entry) => write("leave", &entry.id(), b""),
-            Self::Read(_) => write("read", &"", b""),
-            Self::Watch(_, id) => write("watch", id, b""),
-            Self::Evict(_, stored) => write("evict", &stored.key, &stored.record),
-            Self::Revoke(_, stored, record, ttl) => {
-                let id = EntryId::parse(&stored.key).map(|id| id.of_placeholder().to_string());
-                let head =
-                    format!("{} {} {} ", id.unwrap_or_default(), millis(*ttl), stored.record.len());
-                write(
-                    "revoke",
-                    &stored.key,
-                    &[head.as_bytes(), &stored.record, record.as_bytes()].concat(),
-                );
-            }
-            Self::Extend(_, stored, duration) => {
-                write("extend", &stored.key, millis(*duration).to_string().as_bytes());
-            }
+        Op::Check(entry) if entry.is_granted && entry.keep_for.is_none() => {
+            write("touch", &entry.id, b"")
+        }
+        Op::Check(entry) => write("renew", &entry.id, b""),
+        Op::Update(entry, record) => write("update", &entry.id, record.as_bytes()),
+        Op::Keep(entry, record) => {
+            let duration = millis(entry.keep_for.unwrap_or_default());
+            write("keep", &entry.id, format!("{duration} {record}").as_bytes());
+        }
+        Op::Detach(entry) => write("detach", &entry.id, b""),
+        Op::Leave(entry) => write("leave", &entry.id, b""),
+        Op::Read => write("read", &"", b""),
+        Op::Watch => write("watch", &watch_id(name), b""),
+        Op::Evict(stored) => write("evict", &stored.key, &stored.record),
+        Op::Revoke(stored, record, ttl) => {
+            let id = EntryId::parse(&stored.key).map(|id| id.of_placeholder().to_string());
+            let head =
+                format!("{} {} {} ", id.unwrap_or_default(), millis(*ttl), stored.record.len());
+            write(
+                "revoke",
+                &stored.key,
+                &[head.as_bytes(), &stored.record, record.as_bytes()].concat(),
+            );
+        }
+        Op::Extend(stored, duration) => {
+            write("extend", &stored.key, millis(*duration).to_string().as_bytes())
         }
     }
 }
@@ -100,8 +86,8 @@ pub(crate) struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// The marker and the leases, where a script may name them beside a lock's keys.
-    pub(crate) fn gate_keys(&self) -> &[String] {
+    /// The marker and the expiries, where a script may name them beside a lock's keys.
+    fn gate_keys(&self) -> &[String] {
         if self.gate.is_empty() || self.config.is_sharded() { &[] } else { &self.config.first_gate }
     }
 
@@ -109,7 +95,7 @@ impl Call<'_> {
     pub(crate) async fn run(
         &self,
         mut redis: MultiplexedConnection,
-        ops: &[Op],
+        ops: &[NamedOp],
     ) -> Result<Vec<Result<Value>>> {
         let reply =
             SCRIPT.call(&mut redis, ops.len(), |cmd| self.write_arguments(cmd, ops)).await?;
@@ -120,7 +106,7 @@ impl Call<'_> {
     pub(crate) async fn run_all(
         &self,
         mut redis: MultiplexedConnection,
-        calls: &[&[Op]],
+        calls: &[&[NamedOp]],
     ) -> Result<Vec<Result<Value>>> {
         let mut pipeline = Pipeline::with_capacity(calls.len());
         for ops in calls {
@@ -141,26 +127,30 @@ impl Call<'_> {
         Ok(all)
     }
 
-    fn write_arguments(&self, cmd: &mut Cmd, ops: &[Op]) {
+    fn write_arguments(&self, cmd: &mut Cmd, ops: &[NamedOp]) {
         let (keys, is_cluster) = (&self.config.keys, self.config.is_cluster());
         let gate_keys = self.gate_keys();
         cmd.arg(ops.len() * (1 + HELPERS.len()) + usize::from(is_cluster) + gate_keys.len());
         let mut key = String::with_capacity(128);
-        for op in ops {
-            cmd.arg(keys.write_lock(&mut key, op.name()));
+        for (name, _) in ops {
+            cmd.arg(keys.write_lock(&mut key, name));
             for helper in HELPERS {
-                cmd.arg(keys.write_helper(&mut key, op.name(), helper));
+                cmd.arg(keys.write_helper(&mut key, name, helper));
             }
         }
         if is_cluster {
             // A key that never exists makes a slot that is moving refuse the whole call. Otherwise
             // the script could fail halfway, at a key that it has just deleted.
-            cmd.arg(keys.write_helper(&mut key, ops.first().map_or("", Op::name), "absent"));
+            cmd.arg(keys.write_helper(
+                &mut key,
+                ops.first().map_or("", |(name, _)| name),
+                "absent",
+            ));
         }
         cmd.arg(gate_keys).arg(millis(self.config.timeouts.ttl)).arg(self.channel);
         cmd.arg(self.not_after.as_micros()).arg(self.gate);
         for op in ops {
-            op.write_arguments(cmd);
+            write_op(cmd, op);
         }
     }
 }
@@ -191,19 +181,20 @@ pub(crate) async fn load_script(mut redis: MultiplexedConnection) {
     let _ = SCRIPT.with_source(0, no_operations).exec_async(&mut redis).await;
 }
 
-/// Where the script says that an entry stands.
+/// A grant, as the script has replied or published it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grant {
+    pub(crate) sequence: u64,
+    /// The script has found that the server has lost no data. Otherwise the client must look for itself.
+    pub(crate) is_safe: bool,
+}
+
+/// What the script says of an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Found {
     Gone,
-    /// Unless it `is_safe`, the server must be looked at before the grant is used.
-    Held {
-        sequence: u64,
-        is_safe: bool,
-    },
-    Waiting {
-        sequence: u64,
-        look_again: Duration,
-    },
+    Held(Grant),
+    Waiting { sequence: u64, look_again: Duration },
 }
 
 impl Found {
@@ -216,17 +207,28 @@ impl Found {
         match reply {
             Value::Int(0) => Ok(Self::Gone),
             Value::Int(number) => {
-                Ok(Self::Held { sequence: number.unsigned_abs(), is_safe: *number > 0 })
+                Ok(Self::Held(Grant { sequence: number.unsigned_abs(), is_safe: *number > 0 }))
             }
             Value::BulkString(text) => waiting(text).ok_or_else(malformed),
             _ => Err(malformed()),
         }
     }
 
+    /// `Gone` unless this fits what is known of `entry`. After a failover, a replica may have it further
+    /// back, or still have as a waiter what its master had granted.
+    pub(crate) fn of(self, entry: &Entry) -> Self {
+        let has_moved = entry.position.is_some() && self.sequence() != Some(entry.sequence());
+        if has_moved || entry.is_granted && !matches!(self, Self::Held(_)) {
+            Self::Gone
+        } else {
+            self
+        }
+    }
+
     pub(crate) fn sequence(self) -> Option<u64> {
         match self {
             Self::Gone => None,
-            Self::Held { sequence, .. } | Self::Waiting { sequence, .. } => Some(sequence),
+            Self::Held(Grant { sequence, .. }) | Self::Waiting { sequence, .. } => Some(sequence),
         }
     }
 }

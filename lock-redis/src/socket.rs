@@ -1,18 +1,19 @@
 //! A bare connection to any Redis process: a master, a Sentinel or a node of a cluster.
 
-use std::net::SocketAddr;
+use std::{io, net::SocketAddr};
 
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{Credentials, Tls, util::Endpoint},
 };
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, FromRedisValue, IntoConnectionInfo,
-    ProtocolVersion, RedisConnectionInfo, RedisFuture,
+    AsyncConnectionConfig, FromRedisValue, ProtocolVersion, RedisConnectionInfo,
     aio::MultiplexedConnection,
-    io::{AsyncDNSResolver, tcp::TcpSettings},
 };
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 
 use crate::{
     config::Config,
@@ -21,6 +22,7 @@ use crate::{
 
 /// How to log in.
 pub(crate) struct Login<'a> {
+    #[cfg_attr(not(feature = "tls"), expect(dead_code))]
     tls: Option<&'a Tls>,
     credentials: Option<Credentials>,
     db: u32,
@@ -40,7 +42,7 @@ impl<'a> Login<'a> {
 pub(crate) struct Opened {
     pub(crate) redis: MultiplexedConnection,
     pub(crate) protocol: ProtocolVersion,
-    /// The connection's own address, if it is plain TCP.
+    /// The connection's own address, if it is over TCP.
     pub(crate) local: Option<SocketAddr>,
 }
 
@@ -75,24 +77,50 @@ async fn connect(
     protocol: ProtocolVersion,
     options: AsyncConnectionConfig,
 ) -> Result<Opened> {
-    let client = client(endpoint, login, protocol)?;
+    let mut settings =
+        RedisConnectionInfo::default().set_protocol(protocol).set_skip_set_lib_name();
+    if let Some(Credentials { user, password, .. }) = &login.credentials {
+        settings = settings
+            .set_username(if user.is_empty() { "default" } else { user })
+            .set_password(password);
+    }
     // The connection's link sets the timeouts.
     let options = options.set_connection_timeout(None).set_response_timeout(None);
-    if login.tls.is_some() || endpoint.host().socket().is_some() {
-        let options = options.set_dns_resolver(Resolved(endpoint.address()));
-        let redis = client.get_multiplexed_async_connection_with_config(&options).await;
-        return Ok(Opened { redis: redis.map_err(classify)?, protocol, local: None });
+    let unreachable = |error: io::Error| Error::from_cause(ErrorKind::Unavailable, error);
+    #[cfg(unix)]
+    if let Some(path) = endpoint.host().socket() {
+        let stream = tokio::net::UnixStream::connect(path).await.map_err(unreachable)?;
+        return Ok(Opened {
+            redis: greet(endpoint, stream, &settings, options).await?,
+            protocol,
+            local: None,
+        });
     }
-    // The crate runs a connection in a Tokio task of its own, unless we bring the stream.
-    let stream = TcpStream::connect(endpoint.address()).await;
-    let stream = stream.and_then(|stream| stream.set_nodelay(true).map(|()| stream));
-    let stream = stream.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))?;
-    let (settings, local) =
-        (client.get_connection_info().redis_settings(), stream.local_addr().ok());
+    let stream = TcpStream::connect(endpoint.address()).await.map_err(unreachable)?;
+    stream.set_nodelay(true).map_err(unreachable)?;
+    let local = stream.local_addr().ok();
+    #[cfg(feature = "tls")]
+    if let Some(tls) = login.tls {
+        let stream = tls.connect(endpoint.host(), stream, &[]).await?;
+        return Ok(Opened {
+            redis: greet(endpoint, stream, &settings, options).await?,
+            protocol,
+            local,
+        });
+    }
+    Ok(Opened { redis: greet(endpoint, stream, &settings, options).await?, protocol, local })
+}
+
+async fn greet(
+    endpoint: &Endpoint,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    settings: &RedisConnectionInfo,
+    options: AsyncConnectionConfig,
+) -> Result<MultiplexedConnection> {
     let opened = MultiplexedConnection::new_with_config(settings, stream, options).await;
     let (redis, running) = opened.map_err(classify_greeting)?;
     endpoint.spawn(running);
-    Ok(Opened { redis, protocol, local })
+    Ok(redis)
 }
 
 pub(crate) async fn query<T: FromRedisValue>(
@@ -105,56 +133,4 @@ pub(crate) async fn query<T: FromRedisValue>(
 /// The value of `name` in a reply to `INFO`.
 pub(crate) fn info_field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
     info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
-}
-
-/// Makes the crate connect to one address, while TLS verifies the host's name.
-struct Resolved(SocketAddr);
-
-impl AsyncDNSResolver for Resolved {
-    fn resolve<'a, 'b: 'a>(
-        &'a self,
-        _host: &'b str,
-        _port: u16,
-    ) -> RedisFuture<'a, Box<dyn Iterator<Item = SocketAddr> + Send + 'a>> {
-        Box::pin(async { Ok(Box::new([self.0].into_iter()) as Box<dyn Iterator<Item = _> + Send>) })
-    }
-}
-
-fn client(endpoint: &Endpoint, login: &Login<'_>, protocol: ProtocolVersion) -> Result<Client> {
-    let mut settings =
-        RedisConnectionInfo::default().set_protocol(protocol).set_skip_set_lib_name();
-    if let Some(Credentials { user, password, .. }) = &login.credentials {
-        settings = settings
-            .set_username(if user.is_empty() { "default" } else { user })
-            .set_password(password);
-    }
-    let (host, port) = (endpoint.host(), endpoint.host().port);
-    let address = match (host.socket(), login.tls) {
-        (Some(path), _) => ConnectionAddr::Unix(path.into()),
-        (None, None) => ConnectionAddr::Tcp(host.name.clone(), port),
-        (None, Some(tls)) => {
-            let host = tls.name_of(host).to_owned();
-            ConnectionAddr::TcpTls { host, port, insecure: tls.unverified, tls_params: None }
-        }
-    };
-    let info = address.into_connection_info().map_err(classify)?;
-    let info = info
-        .set_redis_settings(settings)
-        .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-    let client = match login.tls {
-        #[cfg(feature = "tls")]
-        Some(tls) => {
-            let pems = tls.load()?;
-            let client_tls = pems.identity.map(|(cert, key)| redis::ClientTlsConfig {
-                client_cert: cert.into(),
-                client_key: key.into(),
-            });
-            Client::build_with_tls(
-                info,
-                redis::TlsCertificates { client_tls, root_cert: pems.ca.map(Into::into) },
-            )
-        }
-        _ => Client::open(info),
-    };
-    client.map_err(classify)
 }

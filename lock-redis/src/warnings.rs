@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{config::Config, connection::Deafness, topology::Node};
+use crate::{config::Config, connection::PollingReason, topology::Node};
 
 pub(crate) async fn find(config: &Config, nodes: &[Arc<Node>]) -> Vec<String> {
     let asked = nodes.iter().map(|node| of_node(config, node));
@@ -26,11 +26,11 @@ async fn of_node(config: &Config, node: &Node) -> Vec<String> {
     let deadline = Instant::now() + config.timeouts.renewal;
     let Ok(Ok(link)) = timeout_at(deadline, node.master.link()).await else { return Vec::new() };
     let mut warnings = Vec::from_iter(node.master.sentinel_warning());
-    if let Some(deafness) = link.deafness {
-        let cause = match deafness {
-            Deafness::NoResp3 => "the server has no HELLO, and so no RESP3".to_owned(),
-            Deafness::NoSubscribe => "the server has no SUBSCRIBE".to_owned(),
-            Deafness::NoChannels => {
+    if let Some(polling_reason) = link.polling_reason {
+        let cause = match polling_reason {
+            PollingReason::NoResp3 => "the server has no HELLO, and so no RESP3".to_owned(),
+            PollingReason::NoSubscribe => "the server has no SUBSCRIBE".to_owned(),
+            PollingReason::NoChannels => {
                 format!("this user may not use the channels &{}", config.keys.lock("*"))
             }
         };

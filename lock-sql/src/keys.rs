@@ -3,10 +3,9 @@
 
 use std::{collections::BTreeMap, env};
 
-use lock_core::{Result, driver::LockUrl};
+use lock_core::{Error, Result, driver::LockUrl};
 
 use self::Rule::{Ignored, Only, Used};
-use crate::config::invalid;
 
 /// The spellings of a key with spaces between, the environment variable that stands in for it, and
 /// what becomes of it.
@@ -172,7 +171,7 @@ impl Values {
             let mut given = spellings.split(' ').filter_map(|key| Some((key, url.setting(key)?)));
             match (given.next(), given.next()) {
                 (Some((one, _)), Some((other, _))) if *rule == Used => {
-                    return Err(invalid(format!(
+                    return Err(Error::invalid(format!(
                         "{one} and {other} are the same setting; keep one"
                     )));
                 }
@@ -197,7 +196,7 @@ impl Values {
         self.in_url(key).or(self.default(key))
     }
 
-    /// Replaces what the environment says. Returns false if there is no such key.
+    /// Reindexes what the environment says. Returns false if there is no such key.
     #[cfg(feature = "postgres")]
     pub(crate) fn set_default(&mut self, key: &str, value: String) -> bool {
         let is_meant = |(spellings, ..): &&Key| spellings.split(' ').any(|own| own == key);
@@ -227,7 +226,7 @@ impl Values {
                 [] => "lock-any cannot honour it".to_owned(),
                 _ => format!("lock-any can honour only {}", allowed.join(" or ")),
             };
-            return Err(invalid(format!("{source} bears on security, and {limit}")));
+            return Err(Error::invalid(format!("{source} bears on security, and {limit}")));
         }
         Ok(())
     }

@@ -6,8 +6,8 @@
 //!
 //! Tokens are made from versions, so those of a key must rise in commit order, also across a delete.
 //! A sequence cannot do that: an insert may draw its number, stall, and land after a higher one has
-//! come and gone. So an update adds one, and a delete raises a *mark*, a row that stays, to the
-//! version that it removes. An insert takes its version from the marks, but only after it has the
+//! come and gone. So an update adds one, and a delete raises a *floor row*, which stays, to the
+//! version that it removes. An insert takes its version from the floor rows, but only after it has the
 //! row, when every earlier delete of that key has committed.
 
 use std::{collections::HashMap, time::Duration};
@@ -19,8 +19,8 @@ use crate::{
     statement::{Statement, Value},
 };
 
-/// Clients raise different marks, so that their deletes seldom wait for each other.
-pub(crate) const MARKS: u8 = 16;
+/// Clients raise different floor rows, so that their deletes seldom wait for each other.
+pub(crate) const FLOOR_ROWS: u8 = 16;
 
 /// A new row's version is at least the time in microseconds, shifted by this.
 const TIME_SHIFT: u32 = 7;
@@ -99,7 +99,7 @@ pub(crate) struct Script<'a> {
     pub(crate) statements: Vec<Statement>,
     ops: &'a [Op],
     /// For each operation, the index of its statement.
-    places: Vec<usize>,
+    indexes: Vec<usize>,
     numbering: usize,
     /// The least version that an update gives.
     floor: u64,
@@ -130,18 +130,23 @@ impl Op {
 }
 
 impl Table {
-    /// Makes the table, and gives it a first mark, which tells it from one that was emptied.
+    /// Makes the table, and gives it a first floor row, which tells it from one that was emptied.
     pub(crate) fn create(&self) -> [String; 2] {
         let Dialect { columns, keep_existing, .. } = self.dialect;
         let create = format!("CREATE TABLE IF NOT EXISTS {} {columns}", self.name);
         [create, format!("{} ('#0', 0, 0, '') {keep_existing}", self.insert())]
     }
 
-    pub(crate) fn script<'a>(&self, ops: &'a [Op], mark: u8, floor: u64) -> Script<'a> {
-        let mut script =
-            Script { statements: Vec::new(), ops, places: vec![0; ops.len()], numbering: 0, floor };
+    pub(crate) fn script<'a>(&self, ops: &'a [Op], floor_row: u8, floor: u64) -> Script<'a> {
+        let mut script = Script {
+            statements: Vec::new(),
+            ops,
+            indexes: vec![0; ops.len()],
+            numbering: 0,
+            floor,
+        };
         if ops.iter().any(|op| op.written_key().is_some()) {
-            self.add_transaction(&mut script, mark);
+            self.add_transaction(&mut script, floor_row);
         }
         let read = |op: &'a Op| if let Op::Read(key) = op { Some(&**key) } else { None };
         let reads = one_of(ops.iter().filter_map(read));
@@ -153,23 +158,23 @@ impl Table {
                 let order =
                     limit.map_or(String::new(), |rows| format!(" ORDER BY name LIMIT {rows}"));
                 let condition = Statement::new(format!("name >= ? AND name < ?{order}"), range);
-                script.places[index] = script.push(self.select(condition));
+                script.indexes[index] = script.push(self.select(condition));
             } else if let (Op::Read(_), Some(reading)) = (op, reading) {
-                script.places[index] = reading;
+                script.indexes[index] = reading;
             }
         }
         script
     }
 
-    /// Rows are locked in the order of their keys, and one mark last, so scripts cannot deadlock.
-    fn add_transaction(&self, script: &mut Script<'_>, mark: u8) {
+    /// Rows are locked in the order of their keys, and one floor row last, so scripts cannot deadlock.
+    fn add_transaction(&self, script: &mut Script<'_>, floor_row: u8) {
         let (Self { name: table, dialect, .. }, ops) = (self, script.ops);
         script.statements.extend(self.begin.iter().map(Statement::plain));
         let mut writes: Vec<_> = ops.iter().enumerate().collect();
         writes.sort_by_key(|(_, op)| op.written_key());
         for (index, op) in writes {
             if let Some(statement) = self.write(op, script.floor) {
-                script.places[index] = script.push(statement);
+                script.indexes[index] = script.push(statement);
             }
         }
 
@@ -177,7 +182,7 @@ impl Table {
             |op: &Op| if let Op::Delete { version, .. } = op { Some(*version) } else { None };
         if let Some(version) = ops.iter().filter_map(deleted).max() {
             let raise = (dialect.raise_existing)(table);
-            let sql = format!("{} ('#{mark}', ?, 0, 'mark') {raise}", self.insert());
+            let sql = format!("{} ('#{floor_row}', ?, 0, 'mark') {raise}", self.insert());
             script.push(Statement::new(sql, [Value::Number(version), Value::Number(version)]));
         }
         let inserts = ops.iter().filter(|op| matches!(op, Op::Insert { .. }));
@@ -186,7 +191,7 @@ impl Table {
             let Dialect { greatest, now, .. } = dialect;
             let next = format!(
                 "(SELECT n FROM (SELECT {greatest}(COALESCE(MAX(version), 0) + 1, {now} >> {TIME_SHIFT}) AS n \
-                 FROM {table} WHERE name < '$') AS marks)"
+                 FROM {table} WHERE name < '$') AS floors)"
             );
             let condition = format!("{} AND version = 0", keys.sql);
             let sql = (dialect.set_and_tell)(table, &next, &condition);
@@ -263,8 +268,8 @@ impl Script<'_> {
     /// The outcome of each operation, from the reply to each statement.
     pub(crate) fn outcomes(&self, replies: &[Reply]) -> Result<Vec<Outcome>> {
         let mut read = HashMap::new();
-        let outcome = |(op, place): (&Op, &usize)| {
-            let reply = replies.get(*place)?;
+        let outcome = |(op, index): (&Op, &usize)| {
+            let reply = replies.get(*index)?;
             Some(match op {
                 Op::Read(key) => {
                     if read.is_empty() {
@@ -283,7 +288,7 @@ impl Script<'_> {
                 Op::Delete { version, .. } => Outcome::Swapped(Some(*version)),
             })
         };
-        self.ops.iter().zip(&self.places).map(outcome).collect::<Option<_>>().ok_or_else(malformed)
+        self.ops.iter().zip(&self.indexes).map(outcome).collect::<Option<_>>().ok_or_else(malformed)
     }
 }
 

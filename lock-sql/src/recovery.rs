@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{
         recovery::{Cause, Gate, Observed, Redial},
         util::Timeouts,
@@ -22,7 +22,7 @@ use crate::{
     store::{Database, run_on_table},
 };
 
-/// It counts among the marks, so that its version is a floor for those of new rows.
+/// It counts among the floor rows, so that its version is a floor for those of new rows.
 const MARKER: &str = "'#marker'";
 /// Each attempt but the last has lost a race for the marker, or met the turn of a second.
 const ATTEMPTS: usize = 5;
@@ -112,7 +112,7 @@ impl Recovery {
     }
 
     /// See [`Store::outdated_below`](lock_core::store::Store::outdated_below). After a restart no other
-    /// server has gone on granting, so waiters keep their places.
+    /// server has gone on granting, so waiters keep their positions.
     pub(crate) fn outdated_below(&self) -> u64 {
         let has_only_restarted = matches!(self.gate.reopening(), Some((Cause::Start, _)));
         let state = self.state.lock();
@@ -206,7 +206,7 @@ impl Recovery {
             let floor = self.gate.reopening().map_or(0, |(_, time)| version_at(time));
             write = replace_marker(table, server.marker.as_deref(), &new, floor);
         }
-        Err(Error::new(ErrorKind::Unavailable, "the row #marker keeps changing"))
+        Err(Error::unavailable("the row #marker keeps changing"))
     }
 
     /// See [`Store::confirm_server`](lock_core::store::Store::confirm_server).
@@ -231,7 +231,7 @@ impl Recovery {
         if hosts.len() > 1 && matches!(self.dial(hosts, table).await, Ok(false)) {
             let message =
                 "two of the URL's hosts take writes, so their clients would not exclude each other";
-            return Err(Error::new(ErrorKind::Unavailable, message));
+            return Err(Error::unavailable(message));
         }
         Ok(())
     }
@@ -245,7 +245,7 @@ impl Recovery {
             Ok::<_, Error>(replies.first().ok_or_else(malformed)?.row::<1>()?[0].clone())
         };
         let mut answers: FuturesUnordered<_> = hosts.iter().map(|host| ask(&**host)).collect();
-        let silence = Error::new(ErrorKind::Unavailable, "no host answers");
+        let silence = Error::unavailable("no host answers");
         let mut outcome = if hosts.is_empty() { Ok(true) } else { Err(silence) };
         let mut give_up = started + self.redial.limit() * 7 / 8;
         while let Ok(Some(answer)) = timeout_at(give_up, answers.next()).await {
@@ -291,7 +291,7 @@ impl<'a> Checked<'a> {
         let [stamp, is_read_only, now, marker, own_version] = reply.row()?;
         if is_read_only != "0" {
             database.disconnect();
-            return Err(Error::new(ErrorKind::Unavailable, "this is a read-only replica"));
+            return Err(Error::unavailable("this is a read-only replica"));
         }
         let now = Duration::from_micros(now.parse().map_err(|_| malformed())?);
         Ok(Self { stamp, now, marker, own_version: own_version.parse().ok() })
@@ -331,7 +331,7 @@ fn note_own_writes(
 }
 
 /// Selects the marker, its version, whether it is sealed, and without one, whether the table is new or from before there were
-/// markers. It then has a session or a mark without a value. No client leaves either in an emptied table.
+/// markers. It then has a session or a floor row without a value. No client leaves either in an emptied table.
 fn marker_details(table: &Table) -> Statement {
     let (name, is_sealed) = (&table.name, table.dialect.probe.is_sealed);
     Statement::plain(format!(

@@ -7,7 +7,7 @@ use lock_core::{
     driver::{LockUrl, Tls},
 };
 
-use crate::{config::invalid, keys::Values};
+use crate::keys::Values;
 
 /// In the order of their strength.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ pub(crate) fn parse(url: &LockUrl, values: &Values) -> Result<(SslMode, Tls)> {
     if named.zip(switched).is_some_and(|(one, other)| {
         one.min(other) < SslMode::Require && one.max(other) >= SslMode::Require
     }) {
-        return Err(invalid("sslmode contradicts another TLS setting"));
+        return Err(Error::invalid("sslmode contradicts another TLS setting"));
     }
     let mode = match (named.max(switched), default("sslmode")) {
         (Some(mode), _) => mode,
@@ -51,20 +51,20 @@ pub(crate) fn parse(url: &LockUrl, values: &Values) -> Result<(SslMode, Tls)> {
         (None, None) => SslMode::Prefer,
     };
     if trusts_system && mode < SslMode::VerifyFull {
-        return Err(invalid(
+        return Err(Error::invalid(
             "sslrootcert=system needs sslmode=verify-full, since anyone can get a certificate from a \
              public authority",
         ));
     }
     if (asks_for_tls && mode < SslMode::Require) || (tls.unverified && mode > SslMode::Require) {
-        return Err(invalid("sslmode contradicts another TLS setting"));
+        return Err(Error::invalid("sslmode contradicts another TLS setting"));
     }
     // Under `prefer` it would protect nothing, since an impostor can decline TLS.
     if let Some(file) = default_ca.filter(|_| !trusts_system && mode >= SslMode::Require) {
         tls.ca = Some(file.into());
     }
     if mode == SslMode::VerifyCa && tls.ca.is_none() {
-        return Err(invalid(
+        return Err(Error::invalid(
             "verify-ca needs the server's own authority, since anyone can get a certificate from a \
              public one; add sslrootcert=FILE (ssl-ca on MySQL), or use verify-full",
         ));
@@ -72,6 +72,7 @@ pub(crate) fn parse(url: &LockUrl, values: &Values) -> Result<(SslMode, Tls)> {
     // Whoever names an authority wants it to be checked.
     let names_an_authority = tls.ca.is_some() && !tls.unverified && mode != SslMode::Disable;
     let mode = if names_an_authority { mode.max(SslMode::VerifyCa) } else { mode };
+    (tls.unverified, tls.any_name) = (mode < SslMode::VerifyCa, mode < SslMode::VerifyFull);
     match mode {
         _ if cfg!(feature = "tls") => Ok((mode, tls)),
         SslMode::Disable | SslMode::Prefer => Ok((SslMode::Disable, tls)),
@@ -93,7 +94,7 @@ fn identity<'a>(
         _ if values.get("sslcertmode") == Some("disable") => Ok(None),
         (Some(cert), Some(key)) => Ok(Some((cert.into(), key.into()))),
         (None, None) => Ok(None),
-        _ => Err(invalid("a client certificate needs both sslcert and sslkey")),
+        _ => Err(Error::invalid("a client certificate needs both sslcert and sslkey")),
     }
 }
 
@@ -105,7 +106,7 @@ fn mode_called(name: &str) -> Result<SslMode> {
         "verify-ca" => SslMode::VerifyCa,
         "verify-full" | "verify-identity" => SslMode::VerifyFull,
         other => {
-            return Err(invalid(format!(
+            return Err(Error::invalid(format!(
                 "{other:?} is no sslmode; use disable, prefer, require, verify-ca or verify-full"
             )));
         }
@@ -143,7 +144,9 @@ fn mode_of_switches(url: &LockUrl, values: &Values) -> Result<Option<SslMode>> {
             | ("ssl", r#"{"rejectunauthorized":true}"#) => SslMode::VerifyFull,
             ("ssl", name) if !name.starts_with('{') => mode_called(name)?,
             _ => {
-                return Err(invalid(format!("this value of {key} is not understood; use sslmode")));
+                return Err(Error::invalid(format!(
+                    "this value of {key} is not understood; use sslmode"
+                )));
             }
         };
         strongest = strongest.max(Some(mode));

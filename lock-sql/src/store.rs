@@ -16,8 +16,7 @@ use lock_core::{
 use tokio::{sync::OnceCell, time::Instant};
 
 use crate::{
-    config::invalid,
-    protocol::{MARKS, Op, Outcome, Reply, Table, malformed},
+    protocol::{FLOOR_ROWS, Op, Outcome, Reply, Table, malformed},
     read_only,
     recovery::Recovery,
     statement::Statement,
@@ -135,14 +134,15 @@ impl Session {
         &self,
         database: &Arc<dyn Database>,
         ops: &[Op],
-        mark: u8,
+        floor_row: u8,
         renews: bool,
     ) -> Result<Vec<Outcome>> {
         if self.is_read_only {
             return Box::pin(read_only::run(&**database, &self.named, &self.table, ops)).await;
         }
         let table = self.table(database).await?;
-        let mut script = table.script(ops, mark, self.recovery.as_ref().map_or(0, Recovery::floor));
+        let mut script =
+            table.script(ops, floor_row, self.recovery.as_ref().map_or(0, Recovery::floor));
         let Some(recovery) = &self.recovery else {
             return script.outcomes(&run_on_table(&**database, table, &script.statements).await?);
         };
@@ -172,11 +172,16 @@ struct SqlStore {
 
 impl SqlStore {
     fn new(session: &Arc<Session>, database: &Arc<dyn Database>, renews: bool) -> Self {
-        let (sender, mark) = ((session.clone(), database.clone()), fastrand::u8(..MARKS));
+        let (sender, floor_row) = ((session.clone(), database.clone()), fastrand::u8(..FLOOR_ROWS));
         let send = move |ops: Vec<Op>| {
             let (session, database) = sender.clone();
             async move {
-                Ok(session.run(&database, &ops, mark, renews).await?.into_iter().map(Ok).collect())
+                Ok(session
+                    .run(&database, &ops, floor_row, renews)
+                    .await?
+                    .into_iter()
+                    .map(Ok)
+                    .collect())
             }
         };
         let batcher = Batcher::spawn(1, OPS_PER_SCRIPT, send);
@@ -202,7 +207,8 @@ async fn find_or_make(database: &dyn Database, named: &Table) -> Result<Table> {
     }
     let created = database.run(&(named.dialect.create)(named)).await;
     created.map_err(|failure| with_cure(failure.error, named))?;
-    let missing = || invalid(format!("{} is not a table; name another with table=", named.name));
+    let missing =
+        || Error::invalid(format!("{} is not a table; name another with table=", named.name));
     database.find(named).await?.ok_or_else(missing)
 }
 

@@ -193,7 +193,7 @@ macro_rules! faults_on {
             far_client_is_not_starved_by_short_lived_near_ones
             guard_does_not_outlive_a_ttl_without_an_answer
             waiter_whose_session_expired_is_never_granted
-            outage_costs_neither_lock_nor_place
+            outage_costs_neither_lock_nor_position
             join_whose_reply_is_lost_makes_one_entry
             join_that_lands_after_its_withdrawal_is_removed
             release_whose_reply_is_lost_succeeds
@@ -245,7 +245,7 @@ macro_rules! service_faults {
             keep_that_is_sent_again_counts_from_the_grant
             watcher_sees_a_silent_death_and_what_an_outage_hid
             watcher_that_is_dropped_costs_nothing_more
-            balancer_that_ends_or_forgets_connections_costs_neither_lock_nor_place
+            balancer_that_ends_or_forgets_connections_costs_neither_lock_nor_position
         );
     };
 }

@@ -8,8 +8,8 @@ use zookeeper_client::{Client, Error, MultiReadResult};
 use crate::{
     error::{Result, existed},
     keep::Keep,
-    listing::{Child, Listing, node_prefix},
-    protocol::{Change, OPS_PER_MULTI, change},
+    listing::{Child, Listing, own_node},
+    protocol::{OPS_PER_MULTI, Watch, change},
     tree::Tree,
 };
 
@@ -48,13 +48,7 @@ impl Tree {
             Child::parse(stored.key.clone())
             && removed
         {
-            existed(
-                zk.delete(
-                    &self.child(name, &format!("{}{number:010}", node_prefix(id, mode))),
-                    None,
-                )
-                .await,
-            )?;
+            existed(zk.delete(&self.child(name, &own_node(id, mode, number)), None).await)?;
         }
         Ok(removed)
     }
@@ -104,7 +98,7 @@ impl Tree {
     }
 
     /// Resolves when the holders of `name` may have changed.
-    pub(crate) async fn watch(&self, zk: &Client, name: &str) -> Result<Change> {
+    pub(crate) async fn watch(&self, zk: &Client, name: &str) -> Result<Watch> {
         let (container, at_once) = (self.container(name), async {}.boxed());
         let (listing, mut changes) = match zk.list_and_watch_children(&container).await {
             Ok((nodes, watch)) => (Listing::new(0, nodes), vec![change(watch)]),

@@ -101,7 +101,7 @@ impl Server {
             Err(error) => Err(error),
             Ok(link) => {
                 link.endpoint().close();
-                Err(Error::new(ErrorKind::Unavailable, "the session is still open"))
+                Err(Error::unavailable("the session is still open"))
             }
         }
     }
@@ -251,9 +251,8 @@ async fn connector(config: &Config) -> Result<Connector> {
     if let Some(tls) = &config.tls {
         let invalid = |error| Error::from_cause(ErrorKind::InvalidInput, error);
         let pems = tls.load()?;
-        let ca = pems.ca.ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, "TLS on ZooKeeper needs ca=FILE in the URL")
-        })?;
+        let ca =
+            pems.ca.ok_or_else(|| Error::invalid("TLS on ZooKeeper needs ca=FILE in the URL"))?;
         let mut options = zookeeper_client::TlsOptions::new().with_pem_ca(&ca).map_err(invalid)?;
         if let Some((cert, key)) = pems.identity {
             options = options.with_pem_identity(&cert, &key).map_err(invalid)?;
@@ -272,12 +271,9 @@ async fn diagnose(config: &Config, endpoint: &Endpoint) -> Error {
     };
     match TcpStream::connect(endpoint.address()).await {
         Err(error) => Error::from_cause(ErrorKind::Unavailable, error),
-        Ok(_) => Error::new(
-            ErrorKind::Unavailable,
-            format!(
-                "the port is open but gives no session: it has no quorum, is at maxClientCnxns, or {tls}"
-            ),
-        ),
+        Ok(_) => Error::unavailable(format!(
+            "the port is open but gives no session: it has no quorum, is at maxClientCnxns, or {tls}"
+        )),
     }
 }
 

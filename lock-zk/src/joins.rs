@@ -1,6 +1,6 @@
 //! Creates the nodes of entries on different names in one multi, and lists their queues in another.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use futures_util::future::{OptionFuture, join_all};
 use lock_core::driver::Entry;
@@ -11,7 +11,7 @@ use zookeeper_client::{
 use crate::{
     error::Result,
     listing::{Listing, node_prefix},
-    protocol::{Created, place},
+    protocol::{Created, position},
     tree::Tree,
 };
 
@@ -24,8 +24,9 @@ pub(crate) struct Join {
 
 /// What is known of a new entry from its first round trip.
 pub(crate) enum FirstLook {
-    Listing(Arc<Listing>),
-    Granted,
+    Listing(Listing),
+    /// The czxid of its container.
+    Container(i64),
     Nothing,
 }
 
@@ -41,14 +42,15 @@ impl Tree {
         let alone = async |join: &Join, container_missing| {
             self.create_and_list(zk, (&join.entry, &join.record), container_missing).await
         };
-        // A multi has one zxid, so two entries of a name would get the same token.
+        // A multi has one zxid, so two entries of a name would get the same token. A name sends one
+        // join at a time here, but one that was given up may still be in the batch.
         let mut names = HashSet::new();
-        if joins.len() == 1 || !joins.iter().all(|join| names.insert(join.entry.name())) {
+        if joins.len() == 1 || !joins.iter().all(|join| names.insert(&join.entry.name)) {
             return Ok(join_all(joins.iter().map(|join| alone(join, join.container_missing))).await);
         }
 
         // These go ahead of the multi, since one that exists would fail all of it.
-        let paths: Vec<_> = joins.iter().map(|join| self.container(join.entry.name())).collect();
+        let paths: Vec<_> = joins.iter().map(|join| self.container(&join.entry.name)).collect();
         let container = CreateMode::Container.with_acls(self.acls());
         let mut made = Vec::new();
         for (join, path) in joins.iter().zip(&paths) {
@@ -68,16 +70,26 @@ impl Tree {
     }
 
     /// Creates one entry's node, and lists its queue in the same round trip.
-    pub(crate) async fn create_and_list(
+    async fn create_and_list(
         &self,
         zk: &Client,
         (entry, record): (&Entry, &str),
         container_missing: bool,
     ) -> Result<Joined> {
-        let list = || self.list(zk, entry.name());
-        let Created { place, made_container, read } =
+        let list = || self.list(zk, &entry.name);
+        let Created { position, made_container, read } =
             self.create(zk, (entry, record), container_missing, list).await?;
-        Ok(Created { place, made_container, read: FirstLook::Listing(Arc::new(read?)) })
+        Ok(Created { position, made_container, read: FirstLook::Listing(read?) })
+    }
+
+    /// Creates one entry's node, and finds out in the same round trip which container that is in.
+    pub(crate) async fn create_and_check(&self, zk: &Client, join: &Join) -> Result<Joined> {
+        let container = self.container(&join.entry.name);
+        let check = || zk.check_stat(&container);
+        let Created { position, made_container, read } =
+            self.create(zk, (&join.entry, &join.record), join.container_missing, check).await?;
+        let read = read?.map_or(FirstLook::Nothing, |stat| FirstLook::Container(stat.czxid));
+        Ok(Created { position, made_container, read })
     }
 
     /// `None` if the server refuses one of them, and so has created none.
@@ -85,9 +97,9 @@ impl Tree {
         let (mut writer, mut reader) = (zk.new_multi_writer(), zk.new_multi_reader());
         let sequential = CreateMode::EphemeralSequential.with_acls(self.acls());
         for Join { entry, record, .. } in joins {
-            let prefix = self.child(entry.name(), &node_prefix(entry.id(), entry.mode()));
+            let prefix = self.child(&entry.name, &node_prefix(entry.id, entry.mode));
             writer.add_create(&prefix, record.as_bytes(), &sequential)?;
-            reader.add_get_children(&self.container(entry.name()))?;
+            reader.add_get_children(&self.container(&entry.name))?;
         }
         // On 3.8.0, a create in a multi does not tell its zxid. A change of data does, so one is
         // made to a node that exists only within the multi.
@@ -110,12 +122,12 @@ impl Tree {
             let number = path.rsplit_once("-lock-").and_then(|(_, number)| number.parse().ok());
             let read = match listed {
                 MultiReadResult::Children { children } => {
-                    FirstLook::Listing(Arc::new(Listing::new(0, children)))
+                    FirstLook::Listing(Listing::new(0, children))
                 }
                 _ => FirstLook::Nothing,
             };
-            let place = place(stat.mzxid, number.ok_or_else(malformed)?);
-            Ok(Created { place, made_container: false, read })
+            let position = position(stat.mzxid, number.ok_or_else(malformed)?);
+            Ok(Created { position, made_container: false, read })
         };
         written.iter().zip(listed.await?).map(joined).collect::<Result<_>>().map(Some)
     }

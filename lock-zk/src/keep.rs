@@ -7,12 +7,12 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::future::try_join_all;
-use lock_core::driver::{Entry, Place, Stored};
+use lock_core::driver::{Entry, Stored};
 use zookeeper_client::{Acls, Client, CreateMode, Error};
 
 use crate::{
     error::{Result, existed},
-    listing::{Child, keep_node, node_prefix},
+    listing::{Child, keep_node, own_node},
     tree::Tree,
 };
 
@@ -42,20 +42,14 @@ fn parse(data: &[u8]) -> Option<(String, u64, i64)> {
 
 impl Tree {
     /// Creates the entry's keep, provided that the entry still exists.
-    pub(crate) async fn keep(
-        &self,
-        zk: &Client,
-        entry: &Entry,
-        place: Place,
-        record: &str,
-    ) -> Result<bool> {
-        let duration = entry.keep_for().unwrap_or_default();
-        let data = data(record, place.sequence, duration);
+    pub(crate) async fn keep(&self, zk: &Client, entry: &Entry, record: &str) -> Result<bool> {
+        let duration = entry.keep_for.unwrap_or_default();
+        let data = data(record, entry.sequence(), duration);
         let (path, persistent) =
-            (self.keep_path(entry, place.handle), CreateMode::Persistent.with_acls(self.acls()));
+            (self.keep_path(entry), CreateMode::Persistent.with_acls(self.acls()));
         loop {
             let mut writer = zk.new_multi_writer();
-            writer.add_set_data(&self.path(entry, place.handle), record.as_bytes(), None)?;
+            writer.add_set_data(&self.path(entry), record.as_bytes(), None)?;
             writer.add_create(&path, data.as_bytes(), &persistent)?;
             match writer.commit().await.map_err(Error::from) {
                 // An earlier attempt has landed, and the time must count from this one.
@@ -78,7 +72,7 @@ impl Tree {
         self.lengthen(zk, &self.child(name, &stored.key), Some(stored.version), duration).await
     }
 
-    /// Removes the entry's node, and leaves a keep of `ttl` in its place. Without a node the holder has
+    /// Removes the entry's node, and leaves a keep of `ttl` in its position. Without a node the holder has
     /// left, and its keep is removed.
     pub(crate) async fn revoke(
         &self,
@@ -92,7 +86,7 @@ impl Tree {
         else {
             return Ok(false);
         };
-        let node = self.child(name, &format!("{}{number:010}", node_prefix(id, mode)));
+        let node = self.child(name, &own_node(id, mode, number));
         let (path, data) =
             (self.child(name, &keep_node(id, mode, number)), data(record, stored.sequence, ttl));
         let (mut writer, version) = (zk.new_multi_writer(), i32::try_from(stored.version).ok());

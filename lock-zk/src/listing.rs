@@ -12,7 +12,11 @@ pub(crate) fn node_prefix(id: EntryId, mode: Mode) -> String {
     format!("{}-lock-", label::of(id, mode))
 }
 
-/// The node that keeps an entry past its session. It has the entry's number, and so its place.
+pub(crate) fn own_node(id: EntryId, mode: Mode, number: u64) -> String {
+    format!("{}{number:010}", node_prefix(id, mode))
+}
+
+/// The node that keeps an entry past its session. It has the entry's number, and so its position.
 pub(crate) fn keep_node(id: EntryId, mode: Mode, number: u64) -> String {
     format!("{}{KEPT}-lock-{number:010}", label::of(id, mode))
 }
@@ -74,7 +78,7 @@ impl Listing {
     }
 
     /// Where the entry is, if its own node exists.
-    pub(crate) fn position(&self, id: EntryId, number: u64) -> Option<usize> {
+    pub(crate) fn index_of(&self, id: EntryId, number: u64) -> Option<usize> {
         let first = self.children.partition_point(|child| child.number < number);
         let mut same_number =
             self.children[first..].iter().take_while(|child| child.number == number);

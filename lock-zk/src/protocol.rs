@@ -6,7 +6,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all, select_all, try_join_all},
 };
-use lock_core::driver::{Entry, Place, rule};
+use lock_core::driver::{Entry, EntryId, Position, rule};
 use tokio::time::sleep;
 use zookeeper_client::{
     Client, CreateMode, Error, MultiReadResult, MultiWriteError, OneshotWatcher,
@@ -14,7 +14,7 @@ use zookeeper_client::{
 
 use crate::{
     error::{Result, existed},
-    listing::{Child, Listing, keep_node, node_prefix},
+    listing::{Child, Listing, keep_node, node_prefix, own_node},
     tree::Tree,
 };
 
@@ -25,12 +25,12 @@ pub(crate) const OPS_PER_MULTI: usize = 128;
 const KEEPS_PER_SWEEP: usize = 16;
 
 /// Resolves when something that was looked at may have changed.
-pub(crate) type Change = BoxFuture<'static, ()>;
+pub(crate) type Watch = BoxFuture<'static, ()>;
 
 /// An entry's node, and what was read right after it was made.
 pub(crate) struct Created<T> {
     /// `None` if the numbers have run out.
-    pub(crate) place: Option<Place>,
+    pub(crate) position: Option<Position>,
     pub(crate) made_container: bool,
     pub(crate) read: T,
 }
@@ -38,7 +38,7 @@ pub(crate) struct Created<T> {
 /// What a listing says of an entry.
 pub(crate) enum Verdict {
     Granted,
-    Blocked(Change),
+    Blocked(Watch),
     Gone,
     /// A blocker has gone meanwhile.
     ListAgain,
@@ -54,8 +54,8 @@ impl Tree {
         mut container_missing: bool,
         read: impl Fn() -> F,
     ) -> Result<Created<F::Output>> {
-        let container = self.container(entry.name());
-        let prefix = format!("{container}/{}", node_prefix(entry.id(), entry.mode()));
+        let container = self.container(&entry.name);
+        let prefix = format!("{container}/{}", node_prefix(entry.id, entry.mode));
         loop {
             // All are sent at once, and the server runs them in this order.
             let made = container_missing
@@ -68,9 +68,9 @@ impl Tree {
             };
             match (created.await, made) {
                 (Ok((stat, number)), made) => {
-                    let place = place(stat.czxid, number.into_i64());
+                    let position = position(stat.czxid, number.into_i64());
                     return Ok(Created {
-                        place,
+                        position,
                         made_container: made == Ok(true),
                         read: read.await,
                     });
@@ -92,12 +92,14 @@ impl Tree {
         zk: &Client,
         entry: &Entry,
         listing: &Listing,
-    ) -> Result<Option<Option<Place>>> {
-        let Some(own) = listing.children.iter().find(|child| child.id == Some(entry.id())) else {
+    ) -> Result<Option<Option<Position>>> {
+        let Some(own) = listing.children.iter().find(|child| child.id == Some(entry.id)) else {
             return Ok(None);
         };
-        let stat = zk.check_stat(&self.path(entry, own.number)).await?;
-        Ok(stat.map(|stat| place(stat.czxid, own.number.cast_signed())))
+        let stat = zk
+            .check_stat(&self.child(&entry.name, &own_node(entry.id, entry.mode, own.number)))
+            .await?;
+        Ok(stat.map(|stat| position(stat.czxid, own.number.cast_signed())))
     }
 
     /// The request is sent by this call, not by the first poll.
@@ -142,17 +144,17 @@ impl Tree {
     pub(crate) async fn judge(
         &self,
         zk: &Client,
-        entry: &Entry,
-        place: Place,
+        name: &str,
+        (id, position): (EntryId, Position),
         listing: &Listing,
     ) -> Result<Verdict> {
-        let Some(own) = listing.position(entry.id(), place.handle) else {
+        let Some(own) = listing.index_of(id, position.handle) else {
             return Ok(Verdict::Gone);
         };
-        let Some(blockers) = rule::blockers(&listing.modes[..own], entry.mode()) else {
+        let Some(blockers) = rule::blockers(&listing.modes[..own], listing.modes[own]) else {
             return Ok(Verdict::Granted);
         };
-        let (name, blockers) = (entry.name(), &listing.children[blockers]);
+        let blockers = &listing.children[blockers];
         let nodes = blockers.iter().filter_map(|child| child.node.as_ref().or(child.keep.as_ref()));
         let watches = try_join_all(nodes.map(|node| self.watch_deletion(zk, name, node))).await?;
         let Some(mut changes) = watches.into_iter().collect::<Option<Vec<_>>>() else {
@@ -167,8 +169,8 @@ impl Tree {
     }
 
     /// `None` if the node is already gone, since that watch would never fire.
-    async fn watch_deletion(&self, zk: &Client, name: &str, node: &str) -> Result<Option<Change>> {
-        // Unlike other watches, one on the children stays quiet when the node's record is amended.
+    async fn watch_deletion(&self, zk: &Client, name: &str, node: &str) -> Result<Option<Watch>> {
+        // Unlike other watches, one on the children stays quiet when the node's record is updated.
         let watch = match zk.list_and_watch_children(&self.child(name, node)).await {
             Ok((_, watch)) => Some(watch),
             Err(Error::NoNode) => None,
@@ -183,42 +185,28 @@ impl Tree {
         Ok(watch.map(change))
     }
 
-    pub(crate) async fn amend(
-        &self,
-        zk: &Client,
-        entry: &Entry,
-        place: Place,
-        record: &str,
-    ) -> Result<bool> {
-        existed(zk.set_data(&self.path(entry, place.handle), record.as_bytes(), None).await)
+    pub(crate) async fn update(&self, zk: &Client, entry: &Entry, record: &str) -> Result<bool> {
+        existed(zk.set_data(&self.path(entry), record.as_bytes(), None).await)
     }
 
-    /// Leaves, for an entry that may have a keep.
-    pub(crate) async fn leave_kept(
-        &self,
-        zk: &Client,
-        entry: &Entry,
-        place: Place,
-    ) -> Result<bool> {
-        let (name, own_keep) = (entry.name(), self.keep_path(entry, place.handle));
-        if entry.is_kept() {
-            // Readers block nobody who would remove their keeps, so each removes a few that have run out.
-            let listing = self.list(zk, name).await?;
-            let oldest =
-                listing.children.iter().flat_map(|child| &child.keep).take(KEEPS_PER_SWEEP);
-            let paths: Vec<_> =
-                oldest.map(|keep| self.child(name, keep)).chain([own_keep]).collect();
-            self.keeps(zk, &paths).await?;
-        } else {
-            existed(zk.delete(&own_keep, None).await)?;
-        }
-        existed(zk.delete(&self.path(entry, place.handle), None).await)
+    pub(crate) async fn leave_with_keep(&self, zk: &Client, entry: &Entry) -> Result<bool> {
+        existed(zk.delete(&self.keep_path(entry), None).await)?;
+        existed(zk.delete(&self.path(entry), None).await)
     }
 
-    /// For an entry without a place. It also removes the container if that is empty: the server
+    pub(crate) async fn detach(&self, zk: &Client, entry: &Entry) -> Result<bool> {
+        // Readers block nobody who would remove their keeps, so each removes a few that have run out.
+        let listing = self.list(zk, &entry.name).await?;
+        let oldest = listing.children.iter().flat_map(|child| &child.keep).take(KEEPS_PER_SWEEP);
+        let paths = oldest.map(|keep| self.child(&entry.name, keep)).chain([self.keep_path(entry)]);
+        self.keeps(zk, &paths.collect::<Vec<_>>()).await?;
+        existed(zk.delete(&self.path(entry), None).await)
+    }
+
+    /// For an entry without a position. It also removes the container if that is empty: the server
     /// reaps none that never had a child, and only a new one has fresh numbers.
-    pub(crate) async fn leave_unplaced(&self, zk: &Client, entry: &Entry) -> Result<bool> {
-        let (container, id) = (self.container(entry.name()), entry.id().to_string());
+    pub(crate) async fn leave_by_id(&self, zk: &Client, entry: &Entry) -> Result<bool> {
+        let (container, id) = (self.container(&entry.name), entry.id.to_string());
         let nodes = match zk.list_children(&container).await {
             Err(Error::NoNode) => return Ok(false),
             nodes => nodes?,
@@ -233,13 +221,13 @@ impl Tree {
 }
 
 /// The number starts again with its container; the czxid never does.
-pub(crate) fn place(czxid: i64, number: i64) -> Option<Place> {
-    let mut place = Place::new(u64::try_from(czxid).ok()?);
-    place.handle = u64::try_from(number).ok().filter(|number| *number <= LAST_NUMBER)?;
-    Some(place)
+pub(crate) fn position(czxid: i64, number: i64) -> Option<Position> {
+    let mut position = Position::new(u64::try_from(czxid).ok()?);
+    position.handle = u64::try_from(number).ok().filter(|number| *number <= LAST_NUMBER)?;
+    Some(position)
 }
 
-pub(crate) fn change(watch: OneshotWatcher) -> Change {
+pub(crate) fn change(watch: OneshotWatcher) -> Watch {
     watch.changed().map(drop).boxed()
 }
 

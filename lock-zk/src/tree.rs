@@ -6,7 +6,7 @@ use zookeeper_client::{Acls, Client, CreateMode, Error};
 use crate::{
     config::Config,
     error::Result,
-    listing::{keep_node, node_prefix},
+    listing::{keep_node, own_node},
 };
 
 /// Where the queues are, and who may touch them.
@@ -46,12 +46,12 @@ impl Tree {
         format!("{}/{name}/{node}", self.root)
     }
 
-    pub(crate) fn path(&self, entry: &Entry, number: u64) -> String {
-        self.child(entry.name(), &format!("{}{number:010}", node_prefix(entry.id(), entry.mode())))
+    pub(crate) fn path(&self, entry: &Entry) -> String {
+        self.child(&entry.name, &own_node(entry.id, entry.mode, number_of(entry)))
     }
 
-    pub(crate) fn keep_path(&self, entry: &Entry, number: u64) -> String {
-        self.child(entry.name(), &keep_node(entry.id(), entry.mode(), number))
+    pub(crate) fn keep_path(&self, entry: &Entry) -> String {
+        self.child(&entry.name, &keep_node(entry.id, entry.mode, number_of(entry)))
     }
 
     /// A new path for a node that is deleted at once. No lock's name is stored like this.
@@ -83,4 +83,8 @@ impl Tree {
         }
         failure
     }
+}
+
+fn number_of(entry: &Entry) -> u64 {
+    entry.position.map_or(0, |position| position.handle)
 }

@@ -1,27 +1,14 @@
 //! A lock-any backend for a toy [`server`], with URLs such as `toy://host:4000?secret=sesame`.
 //!
-//! It is the example of `docs/writing-a-driver.md`. Read it in this order:
-//!
-//! | File | Job |
-//! |---|---|
-//! | `lib.rs` | the backend, and its client type |
-//! | `config.rs` | checks a URL |
-//! | `protocol.rs` | what the driver and the server say to each other |
-//! | `session.rs` | implements `Driver` and `Session` |
-//! | `connection.rs` | carries calls over TCP |
-//! | `error.rs` | sorts errors into kinds |
+//! It is the example of `docs/writing-a-driver.md`. The client is this file and `driver.rs`.
+//! `protocol.rs` is what it shares with the server.
 
-mod config;
-mod connection;
-mod error;
+mod driver;
 mod protocol;
 pub mod server;
-mod session;
 
-use lock_core::{
-    Result,
-    driver::{Backend, Driver, Engine, LockUrl},
-};
+use lock_core::driver::{Backend, Driver, Engine, LockUrl};
+use lock_core::{Error, Result};
 
 /// A client of the toy server. Clones are the same client.
 #[derive(Clone, Debug)]
@@ -47,6 +34,9 @@ impl Backend for ToyBackend {
     }
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
-        Ok(Box::new(session::ToyDriver(config::Config::new(url)?)))
+        if url.hosts().len() > 1 || url.credentials().is_some() || !url.segments().is_empty() {
+            return Err(Error::invalid("it takes one host, and no user or path; use ?secret="));
+        }
+        Ok(Box::new(driver::ToyDriver(url.clone())))
     }
 }

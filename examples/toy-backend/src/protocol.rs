@@ -1,79 +1,56 @@
-//! What the driver and the server say to each other: lines of JSON, each a tag and a message. A
-//! reply has the tag of its call. Every call is safe to repeat.
+//! What the driver and the server say to each other. Every call is safe to repeat.
 
 use std::time::Duration;
 
-use lock_core::{
-    Mode,
-    driver::{rule, util::label},
-};
 use serde::{Deserialize, Serialize};
 
-#[derive(Deserialize, Serialize)]
-pub(crate) struct Call {
-    pub(crate) session: u64,
-    pub(crate) action: Action,
+#[tarpc::service]
+pub(crate) trait Toy {
+    async fn run(session: u64, action: Action) -> Reply;
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Action {
-    /// Starts the session.
-    Open { ttl: Duration, secret: String },
-    /// Adds the entry unless it is there, and replies with its queue.
-    Join { key: String, id: String, mode: String, record: String },
-    /// Replies with a queue.
-    Read { key: String },
-    /// Replies once the entry is granted or gone.
-    Wait { key: String, id: String },
-    /// Replaces the entry's record.
-    Amend { id: String, record: String },
-    /// Removes the entry. Given a record, it does so only if the entry still has it.
-    Remove { id: String, record: Option<String> },
-    /// If the entry still has the record `old`, gives it the record `new`, and moves it to a session of
-    /// its own that nobody renews.
-    Revoke { id: String, old: String, new: String },
+    /// Starts the session, with a TTL and the secret.
+    Open(Duration, String),
+    /// Adds an entry to the queue with this key, unless it is there, and replies with the queue. It
+    /// has an id, a mode and a record.
+    Join(String, String, String, String),
+    /// Replies with the queue that has this key.
+    Read(String),
+    /// Replies once the queue with this key has changed since a reply with this version.
+    Wait(String, u64),
+    /// Gives the entry with this id a new record.
+    Update(String, String),
+    /// Removes the entry with this id. Given a record, it does so only if the entry still has it.
+    Remove(String, Option<Vec<u8>>),
+    /// If the entry with this id still has the first record, gives it the second, and moves it to a
+    /// session of its own that nobody renews.
+    Revoke(String, Vec<u8>, String),
     /// Extends the session, and replies with its entries.
     Renew,
-    /// Replies with the entries whose keys start with `prefix`.
-    List { prefix: String },
+    /// Replies with the entries whose keys start with this.
+    List(String),
     /// Ends the session, and removes its entries.
     Close,
 }
 
-/// The entries that an action found or changed, in the order of their sequences.
-pub(crate) type Reply = Result<Vec<Row>, Refusal>;
-
-#[derive(Deserialize, Serialize)]
-pub(crate) enum Refusal {
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum Reply {
+    /// The entries that an action found or changed, in the order of their sequences; and the version.
+    Rows(Vec<Row>, u64),
     WrongSecret,
     NoSuchSession,
 }
 
 /// An entry as the server stores it.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Row {
     pub(crate) key: String,
     pub(crate) id: String,
     pub(crate) session: u64,
     pub(crate) sequence: u64,
-    /// As [`label::mode_code`] writes it.
     pub(crate) mode: String,
-    pub(crate) record: String,
-}
-
-impl Row {
-    pub(crate) fn mode(&self) -> Mode {
-        label::parse_mode(&self.mode)
-    }
-}
-
-/// Whether the entry `id` must wait, or `None` if it is not in `queue`.
-pub(crate) fn is_blocked(queue: &[Row], id: &str) -> Option<bool> {
-    let position = queue.iter().position(|row| row.id == id)?;
-    let ahead: Vec<Mode> = queue[..position].iter().map(Row::mode).collect();
-    Some(rule::blockers(&ahead, queue[position].mode()).is_some())
-}
-
-pub(crate) fn line(tag: u64, message: impl Serialize) -> String {
-    serde_json::to_string(&(tag, message)).expect("every message can be JSON") + "\n"
+    pub(crate) record: Vec<u8>,
+    pub(crate) is_granted: bool,
 }

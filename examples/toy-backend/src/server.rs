@@ -8,14 +8,21 @@ use std::{
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
+use futures_util::StreamExt;
+use lock_core::driver::{rule, util::label};
+use tarpc::{
+    context::Context,
+    serde_transport::Transport,
+    server::{BaseChannel, Channel},
+    tokio_serde::formats::Json,
+};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
-    sync::{Notify, mpsc},
+    sync::Notify,
     time::interval,
 };
 
-use crate::protocol::{Action, Call, Refusal, Reply, Row, is_blocked, line};
+use crate::protocol::{Action, Reply, Row, Toy};
 
 /// Serves the clients that know `secret`, for ever.
 pub async fn serve(listener: TcpListener, secret: &str) {
@@ -34,39 +41,32 @@ pub async fn serve(listener: TcpListener, secret: &str) {
 
 async fn talk(client: TcpStream, state: Arc<Mutex<State>>) {
     let _ = client.set_nodelay(true);
-    let (reader, mut writer) = client.into_split();
-    let (replies, mut unsent) = mpsc::unbounded_channel::<String>();
-    tokio::spawn(async move {
-        while let Some(reply) = unsent.recv().await {
-            let _ = writer.write_all(reply.as_bytes()).await;
-        }
-    });
-    let mut lines = BufReader::new(reader).lines();
-    while let Ok(Some(text)) = lines.next_line().await {
-        // A connection that is cut may end in the middle of a line.
-        let Ok((tag, call)) = serde_json::from_str::<(u64, Call)>(&text) else { return };
-        if let Action::Wait { key, id } = call.action {
-            let (state, replies) = (state.clone(), replies.clone());
-            tokio::spawn(async move {
-                wait(&state, &key, &id).await;
-                let _ = replies.send(line(tag, Reply::Ok(Vec::new())));
-            });
-        } else {
-            let _ = replies.send(line(tag, state.lock().unwrap().run(call)));
-        }
+    let channel = BaseChannel::with_defaults(Transport::from((client, Json::default())));
+    channel.execute(Server(state).serve()).for_each(async |call| drop(tokio::spawn(call))).await;
+}
+
+#[derive(Clone)]
+struct Server(Arc<Mutex<State>>);
+
+impl Toy for Server {
+    async fn run(self, _: Context, session: u64, action: Action) -> Reply {
+        let Action::Wait(key, version) = action else {
+            return self.0.lock().unwrap().run(session, action);
+        };
+        wait(&self.0, &key, version).await;
+        Reply::Rows(Vec::new(), version)
     }
 }
 
-async fn wait(state: &Mutex<State>, key: &str, id: &str) {
-    let removed = state.lock().unwrap().removed.clone();
+async fn wait(state: &Mutex<State>, key: &str, version: u64) {
+    let changed = state.lock().unwrap().changed.clone();
     loop {
-        // Made before the look, so that it hears of a removal just after it.
-        let next_removal = removed.notified();
-        let queue = state.lock().unwrap().find(|row| row.key == key);
-        if is_blocked(&queue, id) != Some(true) {
+        // Made before the look, so that it hears of a change just after it.
+        let next_change = changed.notified();
+        if state.lock().unwrap().versions.get(key).is_some_and(|last| *last > version) {
             return;
         }
-        next_removal.await;
+        next_change.await;
     }
 }
 
@@ -77,47 +77,64 @@ struct State {
     sessions: HashMap<u64, (Duration, Instant)>,
     /// In the order of their sequences.
     rows: Vec<Row>,
+    /// Numbers both entries and versions.
     sequence: u64,
-    removed: Arc<Notify>,
+    /// When the holders of each queue have last changed.
+    versions: HashMap<String, u64>,
+    changed: Arc<Notify>,
 }
 
 impl State {
-    fn run(&mut self, Call { session, action }: Call) -> Reply {
-        if let Action::Open { ttl, secret } = &action {
+    fn run(&mut self, session: u64, action: Action) -> Reply {
+        if let Action::Open(ttl, secret) = &action {
             if *secret != self.secret {
-                return Err(Refusal::WrongSecret);
+                return Reply::WrongSecret;
             }
             self.sessions.insert(session, (*ttl, Instant::now()));
         }
-        let (_, renewed) = self.sessions.get_mut(&session).ok_or(Refusal::NoSuchSession)?;
-        Ok(match action {
-            Action::Open { .. } | Action::Wait { .. } => Vec::new(),
-            Action::Join { key, id, mode, record } => {
+        let Some((_, renewed)) = self.sessions.get_mut(&session) else {
+            return Reply::NoSuchSession;
+        };
+        let rows = match action {
+            Action::Open(..) | Action::Wait(..) => Vec::new(),
+            Action::Join(key, id, mode, record) => {
                 if self.rows.iter().all(|row| row.id != id) {
                     self.sequence += 1;
-                    let sequence = self.sequence;
-                    self.rows.push(Row { key: key.clone(), id, session, sequence, mode, record });
+                    let (key, sequence, record) = (key.clone(), self.sequence, record.into());
+                    self.rows.push(Row {
+                        key,
+                        id,
+                        session,
+                        sequence,
+                        mode,
+                        record,
+                        is_granted: false,
+                    });
                 }
+                self.grant(&key);
                 self.find(|row| row.key == key)
             }
-            Action::Read { key } => self.find(|row| row.key == key),
-            Action::Amend { id, record } => {
+            Action::Read(key) => self.find(|row| row.key == key),
+            Action::Update(id, record) => {
                 if let Some(row) = self.rows.iter_mut().find(|row| row.id == id) {
-                    row.record = record;
+                    row.record = record.into();
+                    let key = row.key.clone();
+                    self.note_change(&key);
                 }
                 self.find(|row| row.id == id)
             }
-            Action::Remove { id, record } => self.remove(|row| {
+            Action::Remove(id, record) => self.remove(|row| {
                 row.id == id && record.as_ref().is_none_or(|record| *record == row.record)
             }),
-            Action::Revoke { id, old, new } => self.revoke(&id, &old, new),
+            Action::Revoke(id, old, new) => self.revoke(&id, &old, new),
             Action::Renew => {
                 *renewed = Instant::now();
                 self.find(|row| row.session == session)
             }
-            Action::List { prefix } => self.find(|row| row.key.starts_with(&prefix)),
+            Action::List(prefix) => self.find(|row| row.key.starts_with(&prefix)),
             Action::Close => self.end(session),
-        })
+        };
+        Reply::Rows(rows, self.sequence)
     }
 
     fn find(&self, matches: impl Fn(&Row) -> bool) -> Vec<Row> {
@@ -125,18 +142,43 @@ impl State {
     }
 
     fn remove(&mut self, matches: impl Fn(&Row) -> bool) -> Vec<Row> {
-        self.removed.notify_waiters();
-        self.rows.extract_if(.., |row| matches(row)).collect()
+        let removed: Vec<Row> = self.rows.extract_if(.., |row| matches(row)).collect();
+        for row in &removed {
+            self.grant(&row.key);
+            self.note_change(&row.key);
+        }
+        removed
     }
 
-    fn revoke(&mut self, id: &str, old: &str, new: String) -> Vec<Row> {
+    /// Applies the grant rule to a queue.
+    fn grant(&mut self, key: &str) {
+        let (mut ahead, mut has_changed) = (Vec::new(), false);
+        for row in self.rows.iter_mut().filter(|row| row.key == key) {
+            let mode = label::parse_mode(&row.mode);
+            if !row.is_granted && rule::blockers(&ahead, mode).is_none() {
+                (row.is_granted, has_changed) = (true, true);
+            }
+            ahead.push(mode);
+        }
+        if has_changed {
+            self.note_change(key);
+        }
+    }
+
+    fn note_change(&mut self, key: &str) {
+        self.sequence += 1;
+        self.versions.insert(key.to_owned(), self.sequence);
+        self.changed.notify_waiters();
+    }
+
+    fn revoke(&mut self, id: &str, old: &[u8], new: String) -> Vec<Row> {
         let Some(row) = self.rows.iter_mut().find(|row| row.id == id && row.record == old) else {
             return Vec::new();
         };
         // It ends when the holder's session would have, without further renewals.
         let session = fastrand::u64(..);
         self.sessions.insert(session, self.sessions[&row.session]);
-        (row.id, row.session, row.record) = (format!("{id}-revoked"), session, new);
+        (row.id, row.session, row.record) = (format!("{id}-revoked"), session, new.into());
         vec![row.clone()]
     }
 

@@ -194,7 +194,7 @@ fn eviction_makes_no_second_holder_under_any_policy() {
 }
 
 #[test]
-fn waiters_keep_their_places_through_an_eviction_of_other_keys() {
+fn waiters_keep_their_positions_through_an_eviction_of_other_keys() {
     plain().run(async |kit| {
         let client = kit.client("ttl=20s").await;
         let holder = client.lock("a").await.unwrap();
@@ -219,7 +219,7 @@ fn dead_client_with_many_names_delays_no_other_name() {
         let leases =
             (0..700).map(|number| format!("1 3600000_{number:016x}_{}:{number}", kit.namespace()));
         let add = format!(
-            "ZADD {{{}:%gate0}}:leases {}",
+            "ZADD {{{}:%gate0}}:expiries {}",
             kit.namespace(),
             leases.collect::<Vec<_>>().join(" ")
         );

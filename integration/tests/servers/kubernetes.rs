@@ -276,7 +276,7 @@ fn credential_program_is_run_again_after_an_outage_and_its_output_is_never_shown
 }
 
 #[test]
-fn label_costs_neither_lock_nor_place() {
+fn label_costs_neither_lock_nor_position() {
     shared().run(async |kit| {
         let label_all = |value: &str| {
             let patch = json!({ "metadata": { "labels": { "team": value } } }).to_string();

@@ -65,7 +65,7 @@ mod redis {
             );
             let entry = cli(kit, &format!("HGET {{locks:a%2Fb}}:entries {id}"));
             assert!(entry[13..].starts_with(&format!(" 30000 {sequence} p3 h locks:")), "{entry}");
-            // With the marker, and the leases, which go with the last entry.
+            // With the marker, and the expiries, which go with the last entry.
             assert!(cli(kit, "INFO keyspace").contains("keys=7,expires=6"));
 
             // An entry as version 1 writes it, with a second turn under way and two more to come.

@@ -118,7 +118,7 @@ fn session_stays_small_enough_for_the_server_to_restart() {
 }
 
 #[test]
-fn stray_nodes_block_or_are_ignored() {
+fn foreign_nodes_block_or_are_ignored() {
     shared().run(async |kit| {
         let (zk, client) = (raw(kit.servers()).await, kit.client("").await);
         let (container, mode) = (
@@ -128,15 +128,15 @@ fn stray_nodes_block_or_are_ignored() {
         zk.mkdir(&format!("{container}/readme"), &mode).await.unwrap();
         zk.mkdir(&format!("/{}/not%ours/x0000000000", kit.namespace()), &mode).await.unwrap();
         assert_eq!(client.list("").await.unwrap(), [""; 0]);
-        let stray = format!("{container}/00000000000000ab-p0-lock-0000000000");
-        zk.create(&stray, b"\xff lock-any/1", &mode).await.unwrap();
+        let foreign = format!("{container}/00000000000000ab-p0-lock-0000000000");
+        zk.create(&foreign, b"\xff lock-any/1", &mode).await.unwrap();
         let reader = queued(&client, Request::new("a").with_mode(Mode::Shared)).await;
         let status = client.inspect("a").await.unwrap();
         assert_eq!(
             (status.holders()[0].mode(), status.holders()[0].token()),
             (Mode::Exclusive, None)
         );
-        zk.delete(&stray, None).await.unwrap();
+        zk.delete(&foreign, None).await.unwrap();
         drop(granted(reader).await);
     });
 }
@@ -240,7 +240,7 @@ fn hand_over_within_an_entry_wakes_no_other_client() {
             soon(follower).await.unwrap().release().await.unwrap();
         }
         drop(granted(waiter).await);
-        // Each hand-over is one amendment. A waiter that woke would add two requests to each.
+        // Each hand-over is one update. A waiter that woke would add two requests to each.
         let requests = kit.servers().requests() - before;
         assert!(requests < 100, "{requests} requests");
     });

@@ -4,7 +4,12 @@ use super::{
     server::Server,
     session::{MemoryBackend, MemoryDriver},
 };
-use crate::{Options, Result, driver::backend::parse_url, engine::Engine, url::Settings};
+use crate::{
+    api::Result,
+    backend::parse_url,
+    config::{Options, Settings},
+    runtime::Engine,
+};
 
 /// Locks in this process's memory, on the same engine as the other backends.
 ///
@@ -14,7 +19,7 @@ use crate::{Options, Result, driver::backend::parse_url, engine::Engine, url::Se
 #[derive(Clone)]
 pub struct MemoryLock(Engine, MemoryDriver);
 
-crate::wrap_engine!(MemoryLock);
+wrap_engine!(MemoryLock);
 
 impl MemoryLock {
     /// A client with a store of its own.
@@ -115,12 +120,12 @@ impl MemoryServer {
     /// answer, its guards are lost within nine tenths of its TTL, and after a whole TTL its locks go
     /// to others.
     pub fn cut_off(&self, client: &MemoryLock) {
-        client.1.cut_off();
+        client.1.server.cut_off(&client.1.client);
     }
 
     /// Mends the link. The client keeps the guards that it has not lost yet.
     pub fn restore(&self, client: &MemoryLock) {
-        client.1.restore();
+        client.1.server.restore(&client.1.client);
     }
 }
 

@@ -2,32 +2,26 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    future::pending,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
-use futures_util::future::pending;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
-    sync::{Notify, oneshot},
+    sync::Notify,
     time::{Instant, sleep_until},
 };
 
 use crate::{
-    Loss, Mode,
-    driver::{
-        entry::{Entry, EntryId, Wake},
-        rule,
-        util::shrink,
-    },
-    system::HashMap,
+    api::{Lease, Loss, Mode},
+    net::Notifier,
+    proto::{EntryId, EntryStatus, Op, Stored, rule},
+    system::{HashMap, shrink},
 };
 
 /// What the server knows of one client.
-#[derive(Default)]
-pub(super) struct Client {
-    pub(super) state: Mutex<ClientState>,
-}
+pub(super) type Client = Mutex<ClientState>;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct ClientState {
@@ -38,21 +32,19 @@ pub(super) struct ClientState {
 }
 
 #[derive(Default)]
-pub(super) struct Server {
-    data: Mutex<Data>,
-    /// There is no task to act on expiries, so those who wait for a name set their own timers.
-    expiry_added: Notify,
-}
+pub(super) struct Server(Mutex<Data>);
 
 #[derive(Default)]
 pub(super) struct Data {
     /// By `namespace/name`.
-    pub(super) queues: HashMap<String, Queue>,
+    pub(super) queues: HashMap<String, ServerQueue>,
+    /// By the same keys.
+    pub(super) changes: Notifier,
     /// Numbers both sessions and entries.
     counter: u64,
     expiries: BTreeSet<(Instant, Expiry)>,
-    watchers: BTreeMap<String, Vec<oneshot::Sender<()>>>,
-    watched_names: usize,
+    /// There is no task to act on expiries, so those who wait for a name set their own timers.
+    expiry_added: Arc<Notify>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -62,11 +54,11 @@ enum Expiry {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
-    pub(super) order: rule::Queue<oneshot::Sender<Wake>>,
+pub(super) struct ServerQueue {
+    pub(super) order: rule::Order,
     /// By sequence.
-    pub(super) entries: BTreeMap<u64, Queued>,
-    pub(super) sequences: HashMap<EntryId, u64>,
+    entries: BTreeMap<u64, Queued>,
+    sequences: HashMap<EntryId, u64>,
 }
 
 /// An entry lasts for as long as it has a session or is kept.
@@ -77,7 +69,7 @@ pub(super) struct Queued {
     pub(super) session: Option<u64>,
     pub(super) kept_until: Option<Instant>,
     /// Through which a forced release ends the guard at once. No renewal may come to do that.
-    pub(super) holder: Option<Entry>,
+    pub(super) lease: Option<Arc<Lease>>,
 }
 
 impl Server {
@@ -88,16 +80,14 @@ impl Server {
 
     /// The data, without what has expired.
     pub(super) fn lock(&self) -> MutexGuard<'_, Data> {
-        let mut data = self.data.lock();
+        let mut data = self.0.lock();
         while data.expiries.first().is_some_and(|(at, _)| *at <= Instant::now()) {
             match data.expiries.pop_first() {
                 Some((_, Expiry::Session(session))) => data.end_session(session),
                 Some((at, Expiry::Keep { key, sequence })) => {
                     data.update(&key, sequence, |queued| {
-                        if queued.kept_until == Some(at) {
-                            queued.kept_until = None;
-                        }
-                    })
+                        queued.kept_until.take_if(|until| *until == at)
+                    });
                 }
                 None => {}
             }
@@ -109,7 +99,7 @@ impl Server {
     pub(super) async fn expiring<T>(&self, future: impl Future<Output = T>) -> T {
         let expire = async {
             loop {
-                let added = self.expiry_added.notified();
+                let added = self.lock().expiry_added.clone().notified_owned();
                 let next = self.lock().expiries.first().map(|(at, _)| *at);
                 let due = async {
                     if let Some(at) = next { sleep_until(at).await } else { pending().await }
@@ -128,27 +118,16 @@ impl Server {
         }
     }
 
-    /// Keeps the entry for at least `duration` from now.
-    pub(super) fn keep(&self, data: &mut Data, key: String, sequence: u64, duration: Duration) {
-        let until = Instant::now() + duration;
-        data.update(&key, sequence, |queued| {
-            queued.kept_until = queued.kept_until.max(Some(until))
-        });
-        data.expiries.insert((until, Expiry::Keep { key, sequence }));
-        self.expiry_added.notify_waiters();
-    }
-
     pub(super) fn cut_off(&self, client: &Client) {
-        let (mut data, mut client) = (self.lock(), client.state.lock());
+        let (mut data, mut client) = (self.lock(), client.lock());
         let cut_at = *client.cut_at.get_or_insert_with(Instant::now);
         if let Some(session) = client.session {
-            data.expiries.insert((cut_at + client.ttl, Expiry::Session(session)));
-            self.expiry_added.notify_waiters();
+            data.add_expiry(cut_at + client.ttl, Expiry::Session(session));
         }
     }
 
     pub(super) fn restore(&self, client: &Client) {
-        let (mut data, mut client) = (self.lock(), client.state.lock());
+        let (mut data, mut client) = (self.lock(), client.lock());
         if let (Some(cut_at), Some(session)) = (client.cut_at.take(), client.session) {
             let in_time = data.expiries.remove(&(cut_at + client.ttl, Expiry::Session(session)));
             client.session = in_time.then_some(session);
@@ -166,47 +145,91 @@ impl Data {
         self.queues.get(key)?.sequences.get(&id).copied()
     }
 
+    /// The sequence of an entry that is still as it was read.
+    pub(super) fn find(&self, key: &str, stored: &Stored) -> Option<u64> {
+        let queued = self.queues.get(key)?.entries.get(&stored.sequence)?;
+        (queued.record.as_bytes() == stored.record).then_some(stored.sequence)
+    }
+
+    pub(super) fn status(&self, key: &str, sequence: u64) -> EntryStatus {
+        self.queues.get(key).map_or(EntryStatus::Gone, |queue| queue.order.status(sequence))
+    }
+
+    pub(super) fn read(&self, key: &str) -> Vec<Stored> {
+        let stored = |(sequence, queued): (&u64, &Queued)| Stored {
+            kept: queued.kept_until.is_some(),
+            ..Stored::new(
+                queued.id.to_string(),
+                queued.mode,
+                *sequence,
+                queued.record.clone().into(),
+            )
+        };
+        self.queues.get(key).into_iter().flat_map(|queue| &queue.entries).map(stored).collect()
+    }
+
     pub(super) fn push(&mut self, key: &str, queued: Queued) -> u64 {
         let sequence = self.next_number();
         let queue = self.queues.entry(key.to_owned()).or_default();
         queue.order.insert(sequence, queued.mode);
-        queue.sequences.insert(queued.id, sequence);
         queue.entries.insert(sequence, queued);
-        self.changed(key);
+        self.update(key, sequence, |_| ());
         sequence
     }
 
-    /// Gives an entry the id and the record of its placeholder, and ends its keep and its guard.
-    pub(super) fn make_placeholder(&mut self, key: &str, sequence: u64, record: &str) {
-        let Some(queue) = self.queues.get_mut(key) else { return };
-        let Some(queued) = queue.entries.get_mut(&sequence) else { return };
-        queue.sequences.remove(&queued.id);
-        (queued.id, queued.record, queued.kept_until) =
-            (queued.id.of_placeholder(), record.to_owned(), None);
-        queue.sequences.insert(queued.id, sequence);
-        if let Some(holder) = queued.holder.take() {
-            holder.lease().end(Loss::Revoked);
+    /// Applies `op` to the entry with `sequence`. Returns false if there was no keep to extend.
+    pub(super) fn change(&mut self, key: &str, sequence: u64, op: &Op) -> bool {
+        let after = |duration: Duration| Some(Instant::now() + duration);
+        let kept_until = self.update(key, sequence, |queued| {
+            match op {
+                Op::Update(_, record) => queued.record.clone_from(record),
+                Op::Keep(entry, record) => {
+                    (queued.record, queued.kept_until) =
+                        (record.clone(), entry.keep_for.and_then(after));
+                }
+                Op::Extend(_, duration) => {
+                    queued.kept_until =
+                        queued.kept_until.and(queued.kept_until.max(after(*duration)));
+                }
+                Op::Detach(_) => queued.session = None,
+                Op::Revoke(_, record, ttl) => {
+                    (queued.id, queued.record) = (queued.id.of_placeholder(), record.clone());
+                    queued.kept_until = queued.session.take().and(after(*ttl));
+                    queued.lease.take().map(|lease| lease.end(Loss::Revoked));
+                }
+                _ => (queued.session, queued.kept_until) = (None, None),
+            }
+            queued.kept_until
+        });
+        if let Some(until) = kept_until.flatten() {
+            self.add_expiry(until, Expiry::Keep { key: key.to_owned(), sequence });
         }
+        kept_until.flatten().is_some() || !matches!(op, Op::Extend(..))
     }
 
-    /// Changes an entry. If nothing keeps it after that, it leaves, and those behind it move up.
-    pub(super) fn update(&mut self, key: &str, sequence: u64, change: impl FnOnce(&mut Queued)) {
-        let Some(queue) = self.queues.get_mut(key) else { return };
-        let Some(queued) = queue.entries.get_mut(&sequence) else { return };
-        change(queued);
-        if queued.session.is_none() && queued.kept_until.is_none() {
-            queue.sequences.remove(&queued.id);
+    /// Changes an entry. If nothing keeps it after that, it leaves.
+    fn update<T>(
+        &mut self,
+        key: &str,
+        sequence: u64,
+        change: impl FnOnce(&mut Queued) -> T,
+    ) -> Option<T> {
+        let queue = self.queues.get_mut(key)?;
+        let queued = queue.entries.get_mut(&sequence)?;
+        queue.sequences.remove(&queued.id);
+        let output = change(queued);
+        if queued.session.is_some() || queued.kept_until.is_some() {
+            queue.sequences.insert(queued.id, sequence);
+        } else {
             queue.entries.remove(&sequence);
             queue.order.remove(sequence);
-            for waiter in queue.order.take_granted() {
-                let _ = waiter.send(Wake::Granted);
-            }
         }
         if queue.entries.is_empty() {
             self.queues.remove(key);
             shrink(&mut self.queues);
         }
-        self.changed(key);
+        self.changes.notify(key);
+        Some(output)
     }
 
     pub(super) fn end_session(&mut self, session: u64) {
@@ -216,28 +239,13 @@ impl Data {
                 queue.entries.iter().filter(|(_, queued)| queued.session == Some(session));
             own.extend(entries.map(|(sequence, _)| (key.clone(), *sequence)));
         }
-        // From the back, so that none of them is granted on its way out.
-        for (key, sequence) in own.into_iter().rev() {
-            self.update(&key, sequence, |queued| (queued.session, queued.holder) = (None, None));
+        for (key, sequence) in own {
+            self.update(&key, sequence, |queued| queued.session = None);
         }
     }
 
-    /// Resolves at the next change to the queue.
-    pub(super) fn watch(&mut self, key: String) -> oneshot::Receiver<()> {
-        // Those that were dropped are swept out each time that the number of names has doubled.
-        if self.watchers.len() > 2 * self.watched_names {
-            self.watchers.retain(|_, watchers| !watchers.iter().all(oneshot::Sender::is_closed));
-            self.watched_names = self.watchers.len();
-        }
-        let (watcher, changed) = oneshot::channel();
-        let watchers = self.watchers.entry(key).or_default();
-        watchers.retain(|watcher| !watcher.is_closed());
-        watchers.push(watcher);
-        changed
-    }
-
-    fn changed(&mut self, key: &str) {
-        // Dropping the senders wakes the watchers.
-        self.watchers.remove(key);
+    fn add_expiry(&mut self, at: Instant, expiry: Expiry) {
+        self.expiries.insert((at, expiry));
+        self.expiry_added.notify_waiters();
     }
 }

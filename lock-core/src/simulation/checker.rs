@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{TTL, network::Log};
-use crate::{Guard, Mode, Token};
+use crate::api::{Guard, Mode, Token};
 
 /// The checker of one name.
 pub(super) struct Checker {

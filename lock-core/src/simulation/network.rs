@@ -12,7 +12,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 
 use super::{TTL, ms};
-use crate::{Error, Result, system};
+use crate::{
+    api::{Error, Result},
+    system,
+};
 
 /// What has happened in a run. Clones are the same log.
 #[derive(Clone, Default)]

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Client, TTL, checker::Checker, ms, network::Log};
-use crate::{DistributedLock, ErrorKind, Fairness, LockAdmin, Mode, Request};
+use crate::api::{DistributedLock, ErrorKind, Fairness, LockAdmin, Mode, Request};
 
 /// The longest hold, and the longest keep.
 pub(super) const LONGEST_HOLD: Duration = Duration::from_secs(20);

@@ -10,9 +10,9 @@ use super::{
     network::{OUTAGES, Outage},
     world::on_each_server,
 };
-use crate::{
-    DistributedLock, DistributedLockExt, ErrorKind, Fairness, Health, LockAdmin, Loss, Mode,
-    Request, request::GRACE,
+use crate::api::{
+    DistributedLock, DistributedLockExt, ErrorKind, Fairness, GRACE, Health, LockAdmin, Loss, Mode,
+    Request,
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,7 +37,7 @@ fn holders_and_waiters_outlive_many_ttls() {
 }
 
 #[test]
-fn outage_of_a_third_of_the_ttl_costs_neither_lock_nor_place_whenever_it_begins() {
+fn outage_of_a_third_of_the_ttl_costs_neither_lock_nor_position_whenever_it_begins() {
     on_each_server(async |world| {
         let ((client, link), other) = (world.connect().await, world.client().await);
         // A driver gives up on a silent link after an eighth of the TTL. A store need not at all.
@@ -189,7 +189,7 @@ fn timeout_without_a_server_is_unavailable_on_time_and_leaves_nothing() {
                 let blocked = client.queue(timed("taken")).await;
                 link.fail_for(outage, REQUEST_TIMEOUT + ms(1));
                 let start = Instant::now();
-                let failure = |error: crate::Error| (error.kind(), start.elapsed());
+                let failure = |error: crate::api::Error| (error.kind(), start.elapsed());
                 let (free, attempt, status) = tokio::join!(
                     client.acquire(timed("free")).map(|outcome| failure(outcome.unwrap_err())),
                     client.try_lock("tried").map(|outcome| failure(outcome.unwrap_err())),

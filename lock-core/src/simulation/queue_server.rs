@@ -1,21 +1,20 @@
 //! The memory backend behind a [`Link`], with sessions that expire.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep, sleep_until},
+};
 
 use super::{TTL, network::Link};
 use crate::{
-    Error, ErrorKind, Result,
-    driver::{Driver, Entry, Place, Renewal, Roster, Session, Standing, Stored},
+    api::{Error, ErrorKind, Result},
+    backend::{Driver, Queue, Session},
     memory::MemoryDriver,
+    proto::{Change, Entry, EntryId, Op, Outcome, Renewal},
 };
 
 #[derive(Clone)]
@@ -40,29 +39,29 @@ impl Driver for QueueDriver {
         let sent = Instant::now();
         let open = async {
             let inner = self.server.another().open().await?;
-            let session = Arc::new_cyclic(|own| QueueSession {
-                own: own.clone(),
+            let session = Arc::new(QueueSession {
                 driver: self.clone(),
                 inner,
                 expiry: Mutex::new(self.next_expiry()),
                 unproven: Mutex::new(vec![sent; self.proof_lag].into()),
-                joined: Mutex::default(),
             });
             tokio::spawn(session.clone().expire());
             Ok(session as _)
         };
         self.link.round_trip("open", open).await
     }
+
+    fn can_keep(&self) -> bool {
+        true
+    }
 }
 
 struct QueueSession {
-    own: Weak<Self>,
     driver: QueueDriver,
     inner: Arc<dyn Session>,
     expiry: Mutex<Instant>,
     /// When the last renewals were sent.
     unproven: Mutex<VecDeque<Instant>>,
-    joined: Mutex<Vec<Entry>>,
 }
 
 impl QueueSession {
@@ -89,65 +88,34 @@ impl QueueSession {
         self.driver.link.round_trip(request, serve).await
     }
 
-    async fn add_to_queue(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        self.joined.lock().push(entry.clone());
-        self.inner.join(entry, record).await
+    async fn apply(&self, name: &Arc<str>, op: Op) -> Outcome {
+        self.inner.clone().queue(name.clone()).apply(&[op]).await.remove(0).unwrap()
     }
 
     async fn sequence_of(&self, entry: &Entry) -> Option<u64> {
-        let (queue, id) = (self.inner.read(entry.name()).await.unwrap(), entry.id().to_string());
-        queue.iter().find(|stored| stored.key == id).map(|stored| stored.sequence)
+        let Outcome::Queue(queue) = self.apply(&entry.name, Op::Read).await else { panic!() };
+        queue.iter().find(|stored| stored.key == entry.id.to_string()).map(|stored| stored.sequence)
     }
 
     async fn join_late(self: Arc<Self>, entry: Entry, record: String, delay: Duration) {
         sleep(delay).await;
         if self.is_alive() && self.sequence_of(&entry).await.is_none() {
             self.driver.link.log.reach("late join");
-            self.add_to_queue(&entry, &record).await.unwrap();
+            self.apply(&entry.name.clone(), Op::Join(entry, record)).await;
         }
     }
 
-    /// A notification takes its time too, and outlasts an outage in the socket's buffer.
-    fn notification<T: Send + 'static>(
-        &self,
-        sent: BoxFuture<'static, T>,
-    ) -> BoxFuture<'static, T> {
-        let link = self.driver.link.clone();
-        Box::pin(async move {
-            let news = sent.await;
-            while link.carry_to_client().await.is_err() {}
-            news
-        })
-    }
-
-    fn delayed(&self, standing: Standing) -> Standing {
-        match standing {
-            Standing::Blocked(woken) => Standing::Blocked(self.notification(woken)),
-            _ => standing,
-        }
-    }
-
-    /// Extends the session, removes the entries that joined late, and reports the missing ones.
-    async fn serve_renewal(&self, roster: &Roster) -> Result<Renewal> {
+    /// Extends the session, and reports the missing entries.
+    async fn serve_renewal(&self, entries: &[Entry]) -> Result<Vec<EntryId>> {
         *self.expiry.lock() = self.driver.next_expiry();
-        let finished: Vec<Entry> =
-            self.joined.lock().extract_if(.., |entry| roster.is_stray(entry.id())).collect();
-        // As in a real driver, only an entry whose join went unanswered is looked for.
-        for entry in finished.iter().filter(|entry| entry.in_doubt()) {
-            self.inner.leave(entry).await?;
-        }
-        let mut renewal = Renewal::new(roster.taken_at());
-        for (entry, place) in roster.placed() {
-            if self.sequence_of(entry).await != Some(place.sequence) {
-                renewal.gone.push(entry.id());
+        let mut gone = Vec::new();
+        for entry in entries.iter().filter(|entry| entry.position.is_some()) {
+            if self.sequence_of(entry).await != Some(entry.sequence()) {
+                gone.push(entry.id);
             }
         }
-        Ok(renewal)
+        Ok(gone)
     }
-}
-
-fn about(verb: &str, entry: &Entry) -> String {
-    format!("{verb} {} {}", entry.name(), entry.id())
 }
 
 #[async_trait]
@@ -156,72 +124,17 @@ impl Session for QueueSession {
         TTL
     }
 
-    async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        let joined = self.call(&about("join", entry), self.add_to_queue(entry, record)).await;
-        if joined.is_err()
-            && let Some(delay) = self.driver.link.late_delivery()
-        {
-            let session = self.own.upgrade().unwrap();
-            tokio::spawn(session.join_late(entry.clone(), record.to_owned(), delay));
-        }
-        joined.map(|(place, standing)| (place, self.delayed(standing)))
+    fn queue(self: Arc<Self>, name: Arc<str>) -> Box<dyn Queue> {
+        let inner = self.inner.clone().queue(name.clone());
+        Box::new(RemoteQueue { session: self, name, inner, news: None })
     }
 
-    async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
-        let standing = self.call(&about("check", entry), self.inner.check(entry, place)).await?;
-        Ok(self.delayed(standing))
-    }
-
-    async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        self.call(&about("amend", entry), self.inner.amend(entry, place, record)).await
-    }
-
-    async fn leave(&self, entry: &Entry) -> Result<bool> {
-        self.call(&about("leave", entry), self.inner.leave(entry)).await
-    }
-
-    async fn renew(&self, roster: &Roster) -> Result<Renewal> {
-        let mut renewal = self.call("renew", self.serve_renewal(roster)).await?;
+    async fn renew(&self, entries: &[Entry]) -> Result<Renewal> {
+        let sent = Instant::now();
+        let gone = self.call("renew", self.serve_renewal(entries)).await?;
         let mut unproven = self.unproven.lock();
-        unproven.push_back(renewal.proven);
-        renewal.proven = unproven.pop_front().unwrap();
-        Ok(renewal)
-    }
-
-    async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        self.call(&format!("read {name}"), self.inner.read(name)).await
-    }
-
-    async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
-        Ok(self.notification(self.call(&format!("watch {name}"), self.inner.watch(name)).await?))
-    }
-
-    fn can_keep(&self) -> bool {
-        true
-    }
-
-    async fn keep(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        self.call(&about("keep", entry), self.inner.keep(entry, place, record)).await
-    }
-
-    async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
-        let request = format!("extend {name} {}", stored.key);
-        self.call(&request, self.inner.extend(name, stored, duration)).await
-    }
-
-    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
-        self.call(&format!("evict {name} {}", stored.key), self.inner.evict(name, stored)).await
-    }
-
-    async fn revoke(
-        &self,
-        name: &str,
-        stored: &Stored,
-        record: &str,
-        ttl: Duration,
-    ) -> Result<bool> {
-        let revoke = self.inner.revoke(name, stored, record, ttl.div_f64(self.driver.clock_rate));
-        self.call(&format!("revoke {name} {}", stored.key), revoke).await
+        unproven.push_back(sent);
+        Ok(Renewal { proven: unproven.pop_front(), gone, ..Renewal::default() })
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {
@@ -230,5 +143,52 @@ impl Session for QueueSession {
 
     async fn close(&self) -> Result<()> {
         self.call("close", self.inner.close()).await
+    }
+}
+
+struct RemoteQueue {
+    session: Arc<QueueSession>,
+    name: Arc<str>,
+    inner: Box<dyn Queue>,
+    /// A notification that is on its way.
+    news: Option<(Change, JoinHandle<()>)>,
+}
+
+#[async_trait]
+impl Queue for RemoteQueue {
+    async fn apply(&mut self, ops: &[Op]) -> Vec<Result<Outcome>> {
+        let (session, mut ops) = (&self.session, ops.to_vec());
+        let mut request = self.name.to_string();
+        for op in &mut ops {
+            let verb = format!("{op:?}").split('(').next().unwrap().to_lowercase();
+            request += &format!(" {verb} {}", op.entry().map_or(EntryId(0), |entry| entry.id));
+            if let Op::Revoke(_, _, ttl) = op {
+                *ttl = ttl.div_f64(session.driver.clock_rate);
+            }
+        }
+        let outcomes = session.call(&request, async { Ok(self.inner.apply(&ops).await) }).await;
+        outcomes.unwrap_or_else(|error| {
+            for op in &ops {
+                if let (Op::Join(entry, record), Some(delay)) =
+                    (op, session.driver.link.late_delivery())
+                {
+                    tokio::spawn(session.clone().join_late(entry.clone(), record.clone(), delay));
+                }
+            }
+            vec![Err(error); ops.len()]
+        })
+    }
+
+    /// A notification takes its time too, and outlasts an outage in the socket's buffer.
+    async fn changes(&mut self, waiting: &[Entry]) -> Change {
+        if self.news.is_none() {
+            let (change, link) =
+                (self.inner.changes(waiting).await, self.session.driver.link.clone());
+            let delivery =
+                tokio::spawn(async move { while link.carry_to_client().await.is_err() {} });
+            self.news = Some((change, delivery));
+        }
+        (&mut self.news.as_mut().unwrap().1).await.unwrap();
+        self.news.take().unwrap().0
     }
 }

@@ -19,7 +19,7 @@ use super::{
     store::Defect,
     world::simulate,
 };
-use crate::{DistributedLockExt, LockAdmin};
+use crate::api::{DistributedLockExt, LockAdmin};
 
 const PLAYERS_PER_CLIENT: u32 = 4;
 const MAX_CLIENTS: u32 = 4;
@@ -101,6 +101,8 @@ async fn cause_faults(game: &Game, processes: &mut Vec<Process>) -> Option<Clien
         if crashed.is_none() && fastrand::u8(..16) == 0 {
             let Process { client, link, mut players } = processes.remove(victim);
             link.cut();
+            // It goes on trying to connect, which a process that has crashed does not.
+            link.conditions().delivers_late = false;
             players.abort_all();
             join(&mut players).await;
             game.log.reach("crash");

@@ -10,8 +10,12 @@ use tokio::{
 
 use super::{TTL, World, ms, network::Outage, world::on_each_server};
 use crate::{
-    DistributedLock, DistributedLockExt, Election, ErrorKind, Holder, LockAdmin, Loss, Mode,
-    Request, Result, Status, Token, system,
+    api::{
+        DistributedLock, DistributedLockExt, ErrorKind, Holder, LockAdmin, Loss, Mode, Request,
+        Result, Status, Token,
+    },
+    recipes::Election,
+    system,
 };
 
 const KEEP: Duration = Duration::from_secs(45);

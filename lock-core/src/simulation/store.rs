@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{ms, network::Link};
 use crate::{
-    Error, ErrorKind, Result,
+    api::{Error, ErrorKind, Result},
     store::{Item, Page, Store},
     system,
 };

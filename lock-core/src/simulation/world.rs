@@ -22,10 +22,11 @@ use super::{
     store::{Data, FakeStore},
 };
 use crate::{
-    DistributedLock, Guard, Request, Result,
-    driver::{Driver, Settings},
-    engine::Engine,
+    api::{DistributedLock, Guard, Request, Result},
+    backend::Driver,
+    config::Settings,
     memory::MemoryDriver,
+    runtime::Engine,
     store::StoreDriver,
     system,
 };
@@ -53,7 +54,7 @@ impl Kind {
 #[derive(Clone, Debug)]
 pub(crate) struct Client(pub(crate) Engine);
 
-crate::wrap_engine!(Client);
+wrap_engine!(Client);
 
 impl Client {
     /// Makes `request` in a task, and gives it the time to reach the server.

@@ -2,20 +2,21 @@
 //!
 //! Implement [`Store`], and return a [`StoreDriver`] from your [`Backend`](crate::driver::Backend).
 //!
-//! Each client has one record, its session, which it writes again to renew. Each name in use has one
-//! record, its queue. A session is dead once the store's clock says that it was not written for a
-//! TTL, and a second clock agrees. Whoever sees that deletes it by version, and only then removes its entries, so a renewal
-//! that comes late fails and revives nothing.
+//! Each client has one item, its session, which it writes again to renew. Each name in use has one
+//! item, its queue. A session is dead once the store's clock says that it was not written for a TTL,
+//! and a second clock agrees. Whoever sees that deletes it by version, and only then removes its
+//! entries, so a renewal that comes late fails and revives nothing.
 
-mod inbox;
-mod name_task;
+mod liveness;
+#[cfg(test)]
+mod model;
+mod namespace;
 mod pace;
 mod queue;
-mod read_only;
-mod records;
+mod race;
 mod session;
-mod sessions;
 mod shared;
+mod stored_queue;
 mod swap;
 mod sweep;
 #[cfg(test)]

@@ -1,10 +1,10 @@
-//! How long to wait between polls, and after a write has lost a race.
+//! How long to wait between polls.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::driver::EntryId;
+use crate::proto::EntryId;
 
 /// The longest pause between polls.
 pub(super) const POLL: Duration = Duration::from_millis(200);
@@ -37,11 +37,6 @@ impl Pace {
         self.waiting = first.map(|(id, distance)| (id, distance, now));
     }
 
-    /// How many entries must leave before one of this client's is granted, if one waits.
-    pub(super) fn distance(&self) -> Option<usize> {
-        self.waiting.map(|(_, distance, _)| distance)
-    }
-
     /// Half the time that those ahead are likely to need. While nothing moves, it grows.
     pub(super) fn pause(&self, now: Instant) -> Duration {
         let Some((_, distance, since)) = self.waiting else { return POLL };
@@ -55,13 +50,6 @@ impl Pace {
 pub(super) fn look_again(left: Duration) -> Duration {
     let early = left.saturating_sub(Duration::from_secs(1)).min(Duration::from_secs(3600));
     early.max(left.clamp(SHORTEST, POLL))
-}
-
-/// The pause after so many races were lost in a row, by attempts that each took `attempt`.
-pub(super) fn after_conflicts(conflicts: u32, attempt: Duration) -> Duration {
-    // Slow attempts are the sign of a store that the racers overload, and they must give it more room.
-    let longest = (attempt * 16).clamp(POLL, Duration::from_secs(1));
-    (attempt * (1 << conflicts.min(8))).min(longest).mul_f64(fastrand::f64())
 }
 
 #[cfg(test)]

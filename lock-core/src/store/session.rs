@@ -3,40 +3,36 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use async_trait::async_trait;
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::{
-    name_task::{Answer, Caller, NameTasks, Seen},
-    queue::{Op, Queued, SEQUENCES_PER_NUMBER},
-    read_only::ReadOnlySession,
-    records::{QUEUES, Records},
-    sessions::{OtherSessions, OwnSession, SessionId, add_suspect},
-    shared::{Shared, is_renumbered},
-    swap::View,
+    liveness::OwnSession,
+    namespace::{Namespace, QUEUES},
+    queue::StoreQueue,
+    shared::Shared,
+    swap::{Swapper, View},
     sweep::{names_in_use, sweep_all, sweep_some},
     traits::Store,
 };
 use crate::{
-    Error, Result,
-    driver::{
-        Driver, Entry, EntryId, Pause, Place, Renewal, Roster, Session, Settings, Standing, Stored,
-        Wake,
-        recovery::{Gate, ServerClock},
-        util::spawn,
-    },
+    api::Result,
+    backend::{Driver, Queue, Session},
+    config::Settings,
+    net::spawn,
+    proto::{Entry, EntryId, Gate, Pause, Renewal, ServerClock},
     system::HashSet,
 };
 
 /// How many of its holds a session looks for after each renewal, in turn. It is how a holder learns
-/// that its record was deleted by hand, or lost by the store.
+/// that its queue was deleted by hand, or lost by the store.
 const SPOT_CHECKS: usize = 4;
 
 /// A [`Driver`] that keeps the whole contract on a [`Store`].
@@ -70,203 +66,52 @@ impl StoreDriver {
 #[async_trait]
 impl Driver for StoreDriver {
     async fn open(&self) -> Result<Arc<dyn Session>> {
-        let records = Records::new((self.new_store)(), &self.settings);
-        if self.settings.read_only {
-            return Ok(Arc::new(ReadOnlySession::open(records).await?));
-        }
-        let renewals = records.for_renewals();
+        let namespace = Namespace::new((self.new_store)(), &self.settings);
+        let shared = Arc::new(Shared::new(namespace.clone(), self.clock.clone(), &self.settings)?);
+        let renewals =
+            if shared.is_read_only { namespace.clone() } else { namespace.for_renewals() };
+        let own = Arc::new(OwnSession::new(renewals.clone(), shared.session));
+        let create = async { if shared.is_read_only { Ok(()) } else { own.create().await } };
         // The read has the other connection made meanwhile, and shows that it may read.
-        let (first_write, first_read) = (renewals.patient(), records.patient());
-        let probe = records.key(QUEUES, "");
-        let (own, _) = tokio::try_join!(OwnSession::open(&first_write), first_read.read(&probe))?;
-        let first_sweep = Instant::now() + self.settings.ttl.mul_f64(1.0 + fastrand::f64());
-        let (own, others) = (Arc::new(own), OtherSessions::new(self.clock.clone()));
-        let losses = AtomicU64::new(records.store.gate().map_or(0, Gate::losses));
+        let patient = namespace.patient();
+        tokio::try_join!(biased; create, patient.probe())?;
         // The sooner there is a first reading, the sooner an overdue holder is known to be dead.
         if let Some(clock) = self.clock.clone() {
-            let (own, renewals) = (own.clone(), renewals.clone());
-            spawn(async move {
-                if let Some(now) = own.now(&renewals).await {
-                    clock.observe(now);
-                }
-            });
+            let own = own.clone();
+            spawn(async move { own.read_clock(&clock).await });
         }
-        Ok(Arc::new(StoreSession {
-            tasks: Arc::new(NameTasks::new(Shared::new(records, own.id, others))),
-            renewals,
-            own,
-            losses,
-            unchecked: Mutex::default(),
-            next_spot_check: Mutex::new(0),
-            next_sweep: Arc::new(Mutex::new(first_sweep)),
-            has_joined: AtomicBool::new(false),
-            has_swept: AtomicBool::new(false),
-        }))
+        let upkeep = Upkeep {
+            losses: renewals.store.gate().map_or(0, Gate::losses),
+            unchecked: HashSet::default(),
+            next_spot_check: 0,
+            next_sweep: Instant::now() + self.settings.ttl.mul_f64(1.0 + fastrand::f64()),
+        };
+        let (upkeep, has_swept) = (Arc::new(Mutex::new(upkeep)), AtomicBool::new(false));
+        Ok(Arc::new(StoreSession { shared, renewals, own, upkeep, has_swept }))
+    }
+
+    fn can_keep(&self) -> bool {
+        true
     }
 }
 
 struct StoreSession {
-    tasks: Arc<NameTasks>,
-    renewals: Records,
+    shared: Arc<Shared>,
+    renewals: Namespace,
     own: Arc<OwnSession>,
-    /// [`Gate::losses`] at the last renewal.
-    losses: AtomicU64,
-    /// The entries that have not been looked for since the store last lost data.
-    unchecked: Mutex<HashSet<EntryId>>,
-    /// The least entry id to look for next.
-    next_spot_check: Mutex<u64>,
-    next_sweep: Arc<Mutex<Instant>>,
-    has_joined: AtomicBool,
+    upkeep: Arc<Mutex<Upkeep>>,
     has_swept: AtomicBool,
 }
 
-impl StoreSession {
-    async fn call(&self, entry: &Entry, op: Op) -> Result<Answer> {
-        let in_doubt = entry.in_doubt() && entry.place().is_none();
-        let caller = if in_doubt { Caller::EntryInDoubt } else { Caller::Entry };
-        self.tasks.call(entry.name(), op, caller).await
-    }
-
-    /// Whether the store may have lost data since the last call.
-    fn has_lost_data(&self) -> bool {
-        let losses = self.renewals.store.gate().map_or(0, Gate::losses);
-        let is_news = self.losses.swap(losses, Relaxed) != losses;
-        self.own.has_gone_back.swap(false, Relaxed) || is_news
-    }
-
-    /// Looks for the suspects, and after a loss of data for every entry. One that cannot be looked for
-    /// keeps its old deadline.
-    async fn check_suspects(&self, roster: &Roster, renewal: &mut Renewal) {
-        let suspects: Vec<_> = {
-            let (mut ids, mut unchecked) = (self.own.suspects.lock(), self.unchecked.lock());
-            if self.has_lost_data() {
-                unchecked.extend(self.tasks.shared.entries.lock().keys());
-            }
-            ids.retain(|id| !roster.is_stray(*id));
-            unchecked.retain(|id| !roster.is_stray(*id));
-            let is_suspect = |id| ids.contains(&id) || unchecked.contains(&id);
-            roster.placed().filter(|(entry, _)| is_suspect(entry.id())).collect()
-        };
-        let limit = self.renewals.timeouts.renewal;
-        let look = |&(entry, place)| timeout(limit, find(&self.renewals, entry, place));
-        for ((entry, _), outcome) in suspects.iter().zip(join_all(suspects.iter().map(look)).await)
-        {
-            match outcome {
-                Ok(Ok(Found::Gone)) => renewal.gone.push(entry.id()),
-                Ok(Ok(_)) => drop(self.unchecked.lock().remove(&entry.id())),
-                _ => renewal.unconfirmed.push(entry.id()),
-            }
-        }
-    }
-
-    /// Starts what is done now and then, and must not hold up a renewal.
-    fn start_upkeep(&self, roster: &Roster) {
-        let shared = &self.tasks.shared;
-        shared.entries.lock().retain(|id, _| !roster.is_stray(*id));
-        shared.others.forget_older_than(self.ttl() * 2);
-        for name in shared.doubted_names() {
-            let tasks = self.tasks.clone();
-            spawn(async move {
-                let asked = Instant::now();
-                if tasks.call(&name, Op::Look, Caller::Entry).await.is_ok() {
-                    tasks.shared.cleared(&name, asked);
-                }
-            });
-        }
-        for (entry, place) in self.next_spot_checks(roster) {
-            let (tasks, own) = (self.tasks.clone(), self.own.clone());
-            spawn(async move {
-                match find(&tasks.shared.records, &entry, place).await {
-                    Ok(Found::Gone) if entry.lease().loss().is_none() => {
-                        own.has_gone_back.store(true, Relaxed);
-                    }
-                    Ok(Found::Renumbered) => {
-                        let _ = tasks.call(entry.name(), Op::Look, Caller::Entry).await;
-                    }
-                    _ => {}
-                }
-            });
-        }
-        let mut next_sweep = self.next_sweep.lock();
-        if *next_sweep <= Instant::now() {
-            *next_sweep = Instant::now() + self.ttl() * 2;
-            self.has_swept.store(true, Relaxed);
-            let (tasks, next_sweep) = (self.tasks.clone(), self.next_sweep.clone());
-            spawn(async move {
-                if let Ok(pause) = sweep_all(&tasks).await {
-                    *next_sweep.lock() = Instant::now() + pause.mul_f64(0.5 + fastrand::f64());
-                }
-            });
-        }
-    }
-
-    fn next_spot_checks(&self, roster: &Roster) -> Vec<(Entry, Place)> {
-        let mut next = self.next_spot_check.lock();
-        let mut holds: Vec<_> = roster.placed().filter(|(entry, _)| entry.is_granted()).collect();
-        holds.sort_unstable_by_key(|(entry, _)| entry.id().0.wrapping_sub(*next));
-        holds.truncate(SPOT_CHECKS);
-        *next = holds.last().map_or(0, |(entry, _)| entry.id().0.wrapping_add(1));
-        holds.into_iter().map(|(entry, place)| (entry.clone(), place)).collect()
-    }
-}
-
-enum Found {
-    InPlace,
-    /// See [`is_renumbered`]. The next swap mends it.
-    Renumbered,
-    /// Also if a late write has brought it back, further behind.
-    Gone,
-}
-
-async fn find(records: &Records, entry: &Entry, place: Place) -> Result<Found> {
-    let view = View::read(records, &records.key(QUEUES, entry.name())).await?;
-    Ok(match view.queue.entries.iter().find(|queued| queued.id == entry.id()) {
-        Some(queued) if queued.sequence == Some(place.sequence) => Found::InPlace,
-        Some(queued) if is_renumbered(entry, queued) => Found::Renumbered,
-        _ => Found::Gone,
-    })
-}
-
-/// Whether the entry is granted; `None` if it is gone.
-fn is_granted(seen: &Seen, id: EntryId, place: Place) -> Option<bool> {
-    let (sequence, is_granted) = *seen.own.get(&id)?;
-    (sequence == place.sequence).then_some(is_granted)
-}
-
-/// Where an entry stands that its queue grants, if the store has lost data.
-fn hindrance(store: &dyn Store, place: Place) -> Result<Option<Standing>> {
-    if let Some(pause) = store.gate().map_or(Ok(None), Gate::admit)? {
-        return Ok(Some(Standing::Paused(pause)));
-    }
-    let is_outdated = place.sequence / SEQUENCES_PER_NUMBER < store.outdated_below();
-    Ok(is_outdated.then_some(Standing::Gone))
-}
-
-/// The pause that is left, if only overdue sessions are in the entry's way.
-fn behind_overdue(shared: &Shared, seen: &Seen, id: EntryId) -> Option<Pause> {
-    let (queue, pause) = shared.without_overdue(&seen.view)?;
-    queue.with_grants().any(|(queued, is_granted)| is_granted && queued.id == id).then_some(pause)
-}
-
-fn standing(shared: &Shared, entry: &Entry, place: Place, answer: Answer) -> Result<Standing> {
-    let (Answer { seen, mut later, .. }, id, store) = (answer, entry.id(), &shared.records.store);
-    match (is_granted(&seen, id, place), entry.is_granted()) {
-        (Some(true), true) => return Ok(Standing::Granted),
-        (Some(true), false) => return Ok(hindrance(&**store, place)?.unwrap_or(Standing::Granted)),
-        (Some(false), false) => {}
-        _ => return Ok(Standing::Gone),
-    }
-    if let Some(pause) = behind_overdue(shared, &seen, id) {
-        return Ok(Standing::Paused(pause));
-    }
-    let store = store.clone();
-    Ok(Standing::Blocked(Box::pin(async move {
-        let news = later.wait_for(|seen| is_granted(seen, id, place) != Some(false)).await;
-        match news.map(|seen| is_granted(&seen, id, place)) {
-            Ok(Some(true)) if matches!(hindrance(&*store, place), Ok(None)) => Wake::Granted,
-            _ => Wake::Check,
-        }
-    })))
+/// What one renewal leaves for the next.
+struct Upkeep {
+    /// [`Gate::losses`] at the last renewal.
+    losses: u64,
+    /// The entries that have not been looked for since the store last lost data.
+    unchecked: HashSet<EntryId>,
+    /// The least entry id to look for next.
+    next_spot_check: u64,
+    next_sweep: Instant,
 }
 
 #[async_trait]
@@ -275,113 +120,148 @@ impl Session for StoreSession {
         self.renewals.timeouts.ttl
     }
 
+    fn queue(self: Arc<Self>, name: Arc<str>) -> Box<dyn Queue> {
+        Box::new(StoreQueue::new(self.shared.clone(), &name))
+    }
+
+    async fn renew(&self, entries: &[Entry]) -> Result<Renewal> {
+        self.shared.others.forget_older_than(self.ttl() * 2);
+        if self.shared.is_read_only {
+            return self.renewals.probe().await.map(|()| Renewal::default());
+        }
+        self.own.renew().await?;
+        // After the write, which has shown what server the connection leads to now.
+        let is_holding = entries.iter().any(|entry| entry.is_granted);
+        let proven = self.renewals.store.confirm_server(is_holding).await?;
+        let mut renewal = Renewal { proven, ..Renewal::default() };
+        self.look_for_lost_entries(entries, &mut renewal).await;
+        self.start_spot_checks(entries);
+        self.start_sweep_if_due();
+        Ok(renewal)
+    }
+
+    async fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        names_in_use(&self.shared, self.shared.namespace.list(QUEUES, prefix).await?).await
+    }
+
+    async fn close(&self) -> Result<()> {
+        if self.shared.is_read_only {
+            return Ok(());
+        }
+        self.shared.entries.lock().clear();
+        // Otherwise a fleet of short jobs would never clean up.
+        let sweep = async {
+            if self.shared.has_joined.load(Relaxed) && !self.has_swept.swap(true, Relaxed) {
+                let _ = sweep_some(&self.shared).await;
+            }
+            Ok(())
+        };
+        tokio::try_join!(self.own.close(), sweep).map(drop)
+    }
+
     async fn warnings(&self) -> Vec<String> {
         let warnings = self.renewals.store.warnings();
         timeout(self.renewals.timeouts.renewal, warnings).await.unwrap_or_default()
     }
 
     async fn missing_rights(&self) -> Result<Vec<String>> {
-        self.tasks.shared.records.store.missing_rights().await
+        self.shared.namespace.store.missing_rights().await
     }
 
     fn pause(&self) -> Option<Pause> {
         self.renewals.store.gate()?.admit().ok()?
     }
+}
 
-    async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        self.has_joined.store(true, Relaxed);
-        self.tasks.shared.entries.lock().insert(entry.id(), entry.clone());
-        let queued = Queued::new(entry.id(), entry.mode(), Some(self.own.id), record);
-        let answer = self.call(entry, Op::Join(queued)).await?;
-        let removed = || Error::unavailable("the entry was removed as it joined");
-        let place = Place::new(answer.seen.own.get(&entry.id()).ok_or_else(removed)?.0);
-        Ok((place, standing(&self.tasks.shared, entry, place, answer)?))
-    }
-
-    async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
-        standing(&self.tasks.shared, entry, place, self.call(entry, Op::Look).await?)
-    }
-
-    async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        let answer = self.call(entry, Op::Amend(entry.id(), record.to_owned())).await?;
-        Ok(!matches!(standing(&self.tasks.shared, entry, place, answer)?, Standing::Gone))
-    }
-
-    async fn leave(&self, entry: &Entry) -> Result<bool> {
-        let op = if entry.is_kept() { Op::Detach(entry.id()) } else { Op::Remove(entry.id()) };
-        let (answer, shared) = (self.call(entry, op).await, &self.tasks.shared);
-        // A write that makes the queue anew cannot be fenced. And the engine may not call again.
-        if entry.in_doubt() || answer.is_err() {
-            shared.doubt(entry.name());
-        }
-        let found = answer?.found;
-        shared.entries.lock().remove(&entry.id());
-        Ok(found)
-    }
-
-    async fn renew(&self, roster: &Roster) -> Result<Renewal> {
-        self.own.renew(&self.renewals).await?;
-        // After the write, which has shown what server the connection leads to now.
-        let confirmed = self.renewals.store.confirm_server(roster.is_holding()).await?;
-        let confirmed = confirmed.unwrap_or(roster.taken_at());
-        let mut renewal = Renewal::new(roster.taken_at().min(confirmed));
-        self.check_suspects(roster, &mut renewal).await;
-        self.start_upkeep(roster);
-        Ok(renewal)
-    }
-
-    async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        self.tasks.read(name).await
-    }
-
-    async fn watch(&self, name: &str) -> Result<BoxFuture<'static, ()>> {
-        let mut later = self.tasks.call(name, Op::Look, Caller::Observer).await?.later;
-        Ok(Box::pin(async move { drop(later.changed().await) }))
-    }
-
-    fn can_keep(&self) -> bool {
-        true
-    }
-
-    async fn keep(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        let op = Op::Keep(entry.id(), record.to_owned(), entry.keep_for().unwrap_or_default());
-        let answer = self.call(entry, op).await?;
-        Ok(matches!(standing(&self.tasks.shared, entry, place, answer)?, Standing::Granted))
-    }
-
-    async fn extend(&self, name: &str, stored: &Stored, duration: Duration) -> Result<bool> {
-        Ok(self.tasks.call(name, Op::Extend(stored.clone(), duration), Caller::Entry).await?.found)
-    }
-
-    async fn revoke(&self, name: &str, stored: &Stored, record: &str, _: Duration) -> Result<bool> {
-        // First, so that the holder learns of it even if this client dies in between.
-        let holder = SessionId::from_bits(stored.version).zip(EntryId::parse(&stored.key));
-        let ttl = match holder {
-            Some((session, id)) => add_suspect(&self.tasks.shared.records, session, id).await?,
-            None => None,
-        };
-        let op = Op::Revoke(stored.clone(), record.to_owned(), ttl.unwrap_or_default());
-        Ok(self.tasks.call(name, op, Caller::Entry).await?.found)
-    }
-
-    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
-        Ok(self.tasks.call(name, Op::Evict(stored.clone()), Caller::Entry).await?.found)
-    }
-
-    async fn names(&self, prefix: &str) -> Result<Vec<String>> {
-        names_in_use(&self.tasks, self.tasks.shared.records.list(QUEUES, prefix).await?).await
-    }
-
-    async fn close(&self) -> Result<()> {
-        self.tasks.stop_all();
-        self.tasks.shared.entries.lock().clear();
-        // Otherwise a fleet of short jobs would never clean up.
-        let sweep = async {
-            if self.has_joined.load(Relaxed) && !self.has_swept.swap(true, Relaxed) {
-                let _ = sweep_some(&self.tasks).await;
+impl StoreSession {
+    /// Looks for the entries that somebody has tried to revoke, and after a loss of data for all. One
+    /// that cannot be looked for keeps its old deadline.
+    async fn look_for_lost_entries(&self, entries: &[Entry], renewal: &mut Renewal) {
+        let wanted: Vec<_> = {
+            let (own, mut revoked) = (self.shared.entries.lock(), self.own.revoked.lock());
+            let Upkeep { losses, unchecked, .. } = &mut *self.upkeep.lock();
+            let before =
+                std::mem::replace(losses, self.renewals.store.gate().map_or(0, Gate::losses));
+            if self.own.has_gone_back.swap(false, Relaxed) || before != *losses {
+                unchecked.extend(own.keys());
             }
-            Ok(())
+            revoked.retain(|id| own.contains_key(id));
+            unchecked.retain(|id| own.contains_key(id));
+            let is_wanted =
+                |entry: &&Entry| revoked.contains(&entry.id) || unchecked.contains(&entry.id);
+            entries.iter().filter(|entry| entry.position.is_some()).filter(is_wanted).collect()
         };
-        tokio::try_join!(self.own.close(&self.renewals), sweep).map(drop)
+        let look = |entry| timeout(self.renewals.timeouts.renewal, find(&self.renewals, entry));
+        for (entry, found) in wanted.iter().zip(join_all(wanted.iter().copied().map(look)).await) {
+            match found {
+                Ok(Ok(Found::Gone)) => renewal.gone.push(entry.id),
+                Ok(Ok(_)) => drop(self.upkeep.lock().unchecked.remove(&entry.id)),
+                _ => renewal.unconfirmed.push(entry.id),
+            }
+        }
     }
+
+    /// They run in the background, since they must not hold up a renewal.
+    fn start_spot_checks(&self, entries: &[Entry]) {
+        let next = &mut self.upkeep.lock().next_spot_check;
+        let mut holds: Vec<_> = entries.iter().filter(|entry| entry.is_granted).collect();
+        holds.sort_unstable_by_key(|entry| entry.id.0.wrapping_sub(*next));
+        for entry in holds.into_iter().take(SPOT_CHECKS).cloned() {
+            *next = entry.id.0.wrapping_add(1);
+            let (shared, own) = (self.shared.clone(), self.own.clone());
+            spawn(async move {
+                match find(&shared.namespace, &entry).await {
+                    Ok(Found::Gone) if entry.lease.loss().is_none() => {
+                        own.has_gone_back.store(true, Relaxed)
+                    }
+                    Ok(Found::Renumbered) => {
+                        drop(Swapper::new(shared, &entry.name).run(None, &[]).await)
+                    }
+                    _ => {}
+                }
+            });
+        }
+    }
+
+    fn start_sweep_if_due(&self) {
+        let next_sweep = &mut self.upkeep.lock().next_sweep;
+        if *next_sweep > Instant::now() {
+            return;
+        }
+        *next_sweep = Instant::now() + self.ttl() * 2;
+        self.has_swept.store(true, Relaxed);
+        let (shared, upkeep) = (self.shared.clone(), self.upkeep.clone());
+        spawn(async move {
+            if let Ok(pause) = sweep_all(&shared).await {
+                upkeep.lock().next_sweep = Instant::now() + pause.mul_f64(0.5 + fastrand::f64());
+            }
+        });
+    }
+}
+
+enum Found {
+    Unchanged,
+    /// See [`Shared::entries`]. The next swap mends it.
+    Renumbered,
+    /// Also if a late write has brought it back, further behind.
+    Gone,
+}
+
+async fn find(namespace: &Namespace, entry: &Entry) -> Result<Found> {
+    let view = View::read(namespace, &namespace.key(QUEUES, &entry.name)).await?;
+    Ok(
+        match view
+            .queue
+            .lines
+            .iter()
+            .find(|line| line.id == entry.id)
+            .and_then(|line| line.sequence)
+        {
+            Some(sequence) if sequence == entry.sequence() => Found::Unchanged,
+            Some(sequence) if sequence > entry.sequence() && !entry.has_unanswered_join => {
+                Found::Renumbered
+            }
+            _ => Found::Gone,
+        },
+    )
 }

@@ -1,107 +1,133 @@
 //! What a session's names have in common.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
+    liveness::{OtherSessions, SessionId},
+    namespace::{COUNTERS, Namespace, parse},
     pace::POLL,
-    queue::{Op, Queue, Queued},
-    records::{COUNTERS, Records, parse},
-    sessions::{OtherSessions, SessionId},
+    stored_queue::StoredQueue,
     swap::View,
 };
 use crate::{
-    Result,
-    driver::{Entry, EntryId, Pause, util::shrink},
-    system::HashMap,
+    api::Result,
+    config::Settings,
+    proto::{EntryId, Op, Outcome, Pause, ServerClock, Stored},
+    system::{HashMap, shrink},
 };
 
-/// Where versions rise but have grown too large, the counter starts here. That leaves room until the
+/// Where versions rise but have grown too large, the counter starts here. That lasts until the
 /// year 2190, and is above the versions of any store that was not within a factor of two of the limit.
 const ABOVE_VERSIONS: u64 = 1 << 46;
 
 pub(super) struct Shared {
-    pub(super) records: Records,
+    pub(super) namespace: Namespace,
     pub(super) session: SessionId,
+    /// Such a session has no item in the store, and leaves dead entries where they are.
+    pub(super) is_read_only: bool,
     pub(super) others: OtherSessions,
     /// The session's entries, from before their join until after their leave.
-    pub(super) entries: Mutex<HashMap<EntryId, Entry>>,
-    /// The names on which an entry may turn up after it has left, and until when to look for it.
-    doubts: Mutex<HashMap<String, Instant>>,
+    ///
+    /// Each has the sequence that its tokens are made from, to be written back if a queue shows a higher
+    /// one. That happens when someone edits the object around a queue, as by adding a label, since the
+    /// newest entries are numbered by its version. After an unanswered join, a higher sequence may be
+    /// that of a late copy, and must stay.
+    pub(super) entries: Mutex<HashMap<EntryId, Option<u64>>>,
+    pub(super) has_joined: AtomicBool,
     opened: Instant,
     next_help: Mutex<Instant>,
 }
 
 impl Shared {
-    pub(super) fn new(records: Records, session: SessionId, others: OtherSessions) -> Self {
-        let (entries, doubts) = Default::default();
-        let opened = Instant::now();
-        let next_help = Mutex::new(opened);
-        Self { records, session, others, entries, doubts, opened, next_help }
+    pub(super) fn new(
+        namespace: Namespace,
+        clock: Option<Arc<ServerClock>>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        Ok(Self {
+            session: SessionId::random()?,
+            is_read_only: settings.read_only,
+            others: OtherSessions::new(namespace.clone(), clock, settings.read_only),
+            namespace,
+            entries: Mutex::default(),
+            has_joined: AtomicBool::new(false),
+            opened: Instant::now(),
+            next_help: Mutex::new(Instant::now()),
+        })
+    }
+
+    /// The queue after `ops`, without the entries that are known to be dead; and whether each operation
+    /// found its entry.
+    pub(super) fn apply(&self, view: &View, ops: &[Op]) -> (StoredQueue, Vec<Result<bool>>) {
+        let mut queue = view.queue.clone();
+        let entries = self.entries.lock();
+        for line in queue.lines.iter_mut().filter(|line| line.sequence.is_some()) {
+            line.sequence =
+                line.sequence.min(entries.get(&line.id).copied().flatten().or(line.sequence));
+        }
+        drop(entries);
+        let apply = |op| queue.apply(op, self.session, view.now, self.max_queue_size());
+        let found = ops.iter().map(apply).collect();
+        queue.prune(view.now, |session, entry| self.is_abandoned(session, entry));
+        (queue, found)
+    }
+
+    /// Keeps [`Self::entries`] up to date.
+    pub(super) fn note_outcome(&self, op: &Op, outcome: &Result<Outcome>) {
+        let entries = &mut *self.entries.lock();
+        match (op, outcome) {
+            (Op::Join(entry, _), Ok(Outcome::Joined(position, _))) => {
+                self.has_joined.store(true, Relaxed);
+                let is_certain = !entry.has_unanswered_join && !position.has_unanswered_join;
+                entries.insert(entry.id, is_certain.then_some(position.sequence));
+            }
+            (_, Err(error)) if error.is_transient() => {}
+            (Op::Leave(entry) | Op::Detach(entry), _) => drop(entries.remove(&entry.id)),
+            _ => {}
+        }
+        shrink(entries);
+    }
+
+    /// The rest of an item is for the records in it to grow.
+    pub(super) fn max_queue_size(&self) -> usize {
+        self.namespace.store.max_value() / 8 * 7
     }
 
     /// Whether an entry is known to have nobody behind it.
     pub(super) fn is_abandoned(&self, session: SessionId, entry: EntryId) -> bool {
-        if session == self.session {
-            let entries = self.entries.lock();
-            let stands_for_a_guard =
-                entries.get(&entry.of_placeholder()).is_some_and(Entry::is_granted);
-            !entries.contains_key(&entry) && !stands_for_a_guard
-        } else {
-            self.others.is_over(session)
+        if session != self.session {
+            return self.others.is_over(session);
         }
+        let entries = self.entries.lock();
+        !entries.contains_key(&entry) && !entries.contains_key(&entry.of_placeholder())
     }
 
     /// The queue as it will be if its overdue sessions are dead, and how long it takes to be sure.
-    pub(super) fn without_overdue(&self, view: &View) -> Option<(Queue, Pause)> {
-        let sessions = view.queue.entries.iter().filter_map(|queued| queued.session);
-        let pauses = sessions.filter_map(|session| self.others.overdue(session));
-        let pause = pauses.max_by_key(|pause| pause.until)?;
+    pub(super) fn without_overdue(&self, view: &View) -> Option<(StoredQueue, Pause)> {
+        let sessions = view.queue.lines.iter().filter_map(|line| line.session);
+        let others = sessions.filter(|session| *session != self.session);
+        let pause = others
+            .filter_map(|session| self.others.overdue(session))
+            .max_by_key(|pause| pause.until)?;
         let mut queue = view.queue.clone();
         queue.prune(view.now, |session, _| self.others.overdue(session).is_some());
         Some((queue, pause))
     }
 
-    /// Gives this session's entries the sequences back that their tokens were made from.
-    pub(super) fn restore_sequences(&self, queue: &mut Queue) {
-        let entries = self.entries.lock();
-        for queued in queue.entries.iter_mut().filter(|queued| queued.session == Some(self.session))
-        {
-            if let Some(entry) =
-                entries.get(&queued.id).filter(|entry| is_renumbered(entry, queued))
-            {
-                queued.sequence = entry.place().map(|place| place.sequence);
-            }
-        }
-    }
-
-    /// Notes that another client may make the joins among `ops`, at any later time.
-    pub(super) fn put_joins_in_doubt(&self, ops: &[Op]) {
-        let entries = self.entries.lock();
-        for op in ops {
-            if let Op::Join(queued) = op {
-                entries.get(&queued.id).inspect(|entry| entry.set_in_doubt());
-            }
-        }
-    }
-
-    pub(super) fn doubt(&self, name: &str) {
-        self.doubts.lock().insert(name.to_owned(), Instant::now() + self.records.timeouts.ttl * 2);
-    }
-
-    pub(super) fn doubted_names(&self) -> Vec<String> {
-        self.doubts.lock().keys().cloned().collect()
-    }
-
-    /// Ends the doubt, if its time was over when the name was cleared of abandoned entries.
-    pub(super) fn cleared(&self, name: &str, at: Instant) {
-        let mut doubts = self.doubts.lock();
-        if doubts.get(name).is_some_and(|until| *until <= at) {
-            doubts.remove(name);
-            shrink(&mut doubts);
-        }
+    /// The entries that are alive by the store's clock.
+    pub(super) fn alive(&self, view: &View) -> Vec<Stored> {
+        let alive = self.without_overdue(view);
+        let queue = alive.as_ref().map_or(&view.queue, |(queue, _)| queue);
+        queue.lines.iter().map(|line| line.stored(view.now)).collect()
     }
 
     /// Whether it is time to look into an inbox, which a session does ten times a second at most.
@@ -123,11 +149,11 @@ impl Shared {
     /// A number above all that were drawn before this call, for a store whose versions give none. If
     /// another call wins the race for the counter, its number is as good, so nobody starves here.
     pub(super) async fn draw_number(&self) -> Result<u64> {
-        let (records, mut first) = (&self.records, None);
-        let key = records.key(COUNTERS, "sequence");
+        let (namespace, mut first) = (&self.namespace, None);
+        let key = namespace.key(COUNTERS, "sequence");
         loop {
-            let Some(item) = records.read(&key).await? else {
-                records.write(&key, "counter", 0, None).await?;
+            let Some(item) = namespace.read(&key).await? else {
+                namespace.write(&key, "counter", 0, None).await?;
                 continue;
             };
             let last: u64 = parse(&key, &item, |body| body.trim().parse().ok())?;
@@ -136,18 +162,11 @@ impl Shared {
             }
             // The clock keeps numbers rising if the counter is lost.
             let by_clock = u64::try_from(item.now.as_micros() / 100).unwrap_or(u64::MAX);
-            let start = if records.store.versions_rise() { ABOVE_VERSIONS } else { 0 };
+            let start = if namespace.store.versions_rise() { ABOVE_VERSIONS } else { 0 };
             let number = last.saturating_add(1).max(by_clock.saturating_add(start));
-            if records.write(&key, "counter", number, Some(&item.version)).await?.is_some() {
+            if namespace.write(&key, "counter", number, Some(&item.version)).await?.is_some() {
                 return Ok(number);
             }
         }
     }
-}
-
-/// Whether `queued` is `entry` with a sequence that is too high. The newest entries are numbered by
-/// their record's version, which also rises when someone else edits the object around the record, as
-/// by adding a label. An entry that is in doubt may instead have been brought back by a late write.
-pub(super) fn is_renumbered(entry: &Entry, queued: &Queued) -> bool {
-    !entry.in_doubt() && entry.place().is_some_and(|place| queued.sequence > Some(place.sequence))
 }

@@ -1,219 +1,165 @@
-//! Changes a queue by compare-and-swap, and removes the dead from it.
+//! Changes a queue by compare-and-swap, and removes dead entries from it.
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    inbox,
-    pace::{POLL, after_conflicts, look_again},
-    queue::{Op, Queue},
-    records::{QUEUES, Records, parse},
-    sessions::{Life, SessionId},
+    liveness::{Life, SessionId},
+    namespace::{Namespace, QUEUES, parse},
+    pace::{POLL, look_again},
+    race::Race,
     shared::Shared,
+    stored_queue::StoredQueue,
     traits::Item,
 };
 use crate::{
-    Error, ErrorKind, Result,
-    driver::{rule, util::spawn},
+    api::{Error, Result},
+    net::spawn,
+    proto::{Op, rule},
     system::HashSet,
 };
-
-/// For this long, a client that loses a race tries again at once. If it paused, the winner would come
-/// back before it, again and again. On a store that is slow or overloaded, the time is soon over.
-const EAGER: Duration = Duration::from_millis(40);
-/// A client that has lost race after race for this long asks the others for help.
-const PATIENCE: Duration = Duration::from_millis(250);
 
 /// A queue as it was in the store at some moment. The default is the guess that it does not exist.
 #[derive(Clone, Debug, Default)]
 pub(super) struct View {
     pub(super) version: Option<String>,
-    pub(super) queue: Queue,
+    pub(super) queue: StoredQueue,
     /// The store's time, if the view comes from a read.
     pub(super) now: Duration,
 }
 
 impl View {
-    pub(super) async fn read(records: &Records, key: &str) -> Result<Self> {
-        records.read(key).await?.map_or(Ok(Self::default()), |item| Self::of(records, key, item))
+    pub(super) async fn read(namespace: &Namespace, key: &str) -> Result<Self> {
+        namespace
+            .read(key)
+            .await?
+            .map_or(Ok(Self::default()), |item| Self::of(namespace, key, item))
     }
 
-    pub(super) fn of(records: &Records, key: &str, item: Item) -> Result<Self> {
-        let queue = parse(key, &item, |body| Queue::parse(body, item.written))?;
-        Ok(Self::new(records, item.version, queue, item.now))
+    pub(super) fn of(namespace: &Namespace, key: &str, item: Item) -> Result<Self> {
+        let queue = parse(key, &item, |body| StoredQueue::parse(body, item.written))?;
+        Ok(Self::new(namespace, item.version, queue, item.now))
     }
 
-    fn new(records: &Records, version: String, mut queue: Queue, now: Duration) -> Self {
-        if let Some(number) = as_number(records, &version) {
+    fn new(namespace: &Namespace, version: String, mut queue: StoredQueue, now: Duration) -> Self {
+        if let Some(number) = as_number(namespace, &version) {
             queue.number(number);
         }
         Self { version: Some(version), queue, now }
     }
 }
 
-/// The version, if sequences can be made from it. A token has room for 47 bits of one.
-fn as_number(records: &Records, version: &str) -> Option<u64> {
-    version.parse().ok().filter(|number| *number < 1 << 47 && records.store.versions_rise())
+/// The version, if sequences can be made from it. A token has 47 bits for one.
+fn as_number(namespace: &Namespace, version: &str) -> Option<u64> {
+    version.parse().ok().filter(|number| *number < 1 << 47 && namespace.store.versions_rise())
 }
 
 /// What a swap did.
-pub(super) struct Changed {
+pub(super) struct Swapped {
     pub(super) view: View,
     /// For each operation, whether it found its entry.
     pub(super) found: Vec<Result<bool>>,
+    /// Whether other clients were asked to apply the operations too.
+    pub(super) was_helped: bool,
+    /// When a session or keep that matters may expire.
+    pub(super) next_expiry: Option<Instant>,
 }
 
-pub(super) struct StoredQueue {
-    pub(super) shared: Arc<Shared>,
-    pub(super) name: String,
+pub(super) struct Swapper {
+    shared: Arc<Shared>,
+    name: String,
     pub(super) key: String,
 }
 
-impl StoredQueue {
+impl Swapper {
     pub(super) fn new(shared: Arc<Shared>, name: &str) -> Self {
-        Self { key: shared.records.key(QUEUES, name), name: name.to_owned(), shared }
+        Self { key: shared.namespace.key(QUEUES, name), name: name.to_owned(), shared }
     }
 
-    /// [`Self::change`], and then [`Self::reap`].
-    pub(super) async fn change_and_reap(
-        &self,
-        guess: Option<View>,
-        ops: &[Op],
-        fence: bool,
-        reap_all: bool,
-    ) -> Result<(Changed, Option<Instant>)> {
-        let Changed { view, mut found } = self.change(guess, ops, fence).await?;
-        let (is_full, entries) = (found.iter().any(Result::is_err), view.queue.entries.len());
-        let (view, next_expiry) = self.reap(view, reap_all || is_full).await?;
-        if view.queue.entries.len() < entries
-            || is_full && self.shared.without_overdue(&view).is_some()
+    /// Applies `ops`, and removes the dead entries that are in their way. The first attempt goes by
+    /// `guess`, which saves a read if it is right.
+    pub(super) async fn run(&self, guess: Option<View>, ops: &[Op]) -> Result<Swapped> {
+        let Swapped { view, mut found, was_helped, .. } = self.change(guess, ops).await?;
+        let (is_full, lines) = (found.iter().any(Result::is_err), view.queue.lines.len());
+        let is_read = ops.iter().any(|op| matches!(op, Op::Read | Op::Watch));
+        let (view, next_expiry) = self.reap(view, is_read || is_full).await?;
+        if view.queue.lines.len() < lines || is_full && self.shared.without_overdue(&view).is_some()
         {
             for refused in found.iter_mut().filter(|found| found.is_err()) {
                 *refused = Err(Error::unavailable("the queue was full of dead entries"));
             }
         }
-        Ok((Changed { view, found }, next_expiry))
+        Ok(Swapped { view, found, was_helped, next_expiry })
     }
 
-    /// Applies `ops`, and returns the queue as it was at some moment during this call. The first
-    /// attempt goes by `guess`, which saves a read if it is right.
-    ///
-    /// With `fence`, a queue that exists is written even if nothing changes, so that an earlier swap
-    /// that is still on its way must fail.
-    async fn change(&self, guess: Option<View>, ops: &[Op], fence: bool) -> Result<Changed> {
-        let records = &self.shared.records;
+    /// Reads, applies `ops` and writes, until no other client has come in between.
+    async fn change(&self, guess: Option<View>, ops: &[Op]) -> Result<Swapped> {
+        let (shared, mut race) = (&*self.shared, Race::new(&self.shared, &self.name, ops));
         // Keeps are judged by the store's time, which only a read tells.
         let mut guess = guess.filter(|view| !view.queue.has_keeps());
-        let (began, mut conflicts, mut posted, mut adopted) = (Instant::now(), 0, None, Vec::new());
-        let mut pauses = 0;
-        let only_joins = ops.iter().all(|op| matches!(op, Op::Join(_) | Op::Look));
-        let changed = loop {
+        // An unanswered join must not land after this. A write makes its swap fail, even if nothing changes.
+        let mut entries = ops.iter().filter_map(Op::entry);
+        let must_fence = entries.any(|entry| entry.has_unanswered_join && entry.position.is_none());
+        let (view, found) = loop {
             let (started, is_guess) = (Instant::now(), guess.is_some());
             let view = match guess.take() {
                 Some(view) => view,
-                None => View::read(records, &self.key).await?,
+                None => View::read(&shared.namespace, &self.key).await?,
             };
-            let mut queue = view.queue.clone();
-            self.shared.restore_sequences(&mut queue);
-            let found = ops.iter().map(|op| self.apply(&mut queue, op, view.now)).collect();
-            queue.prune(view.now, |session, entry| self.shared.is_abandoned(session, entry));
-            let must_write = fence && view.version.is_some() && posted.is_none();
-            if queue == view.queue && !queue.lacks_sequences() && !must_write {
+            let (mut queue, found) = shared.apply(&view, ops);
+            let must_write = queue != view.queue
+                || queue.lacks_sequences()
+                || must_fence && view.version.is_some() && !race.has_asked_for_help();
+            if !must_write || shared.is_read_only {
                 if is_guess {
                     continue;
                 }
-                break Changed { view, found };
+                break (View { queue, ..view }, found);
             }
-
-            if conflicts == 0 && joins_a_queue_in_use(&view, ops) && self.shared.may_help() {
-                adopted = inbox::take(records, &self.name, only_joins).await?;
-            }
-            for op in &adopted {
-                let _ = self.apply(&mut queue, op, view.now);
-            }
+            race.help_others(&view, &mut queue).await?;
             match self.swap(&view, queue).await? {
                 // The write that makes a queue cannot number it from the counter. The next one does.
                 Some(view) if view.queue.lacks_sequences() => guess = Some(view),
-                Some(view) => break Changed { view, found },
+                Some(view) => break (view, found),
                 None if is_guess => {}
-                None => {
-                    conflicts += 1;
-                    if conflicts > 1 && began.elapsed() > PATIENCE {
-                        self.shared.put_joins_in_doubt(ops);
-                        posted = inbox::post(records, &self.name, ops).await?.or(posted);
-                    }
-                    // Joins back off ever further. For anything else, others may be waiting.
-                    let can_wait = only_joins && adopted.is_empty() && posted.is_none();
-                    if began.elapsed() >= EAGER {
-                        pauses += 1;
-                        sleep(after_conflicts(
-                            if can_wait { pauses } else { 0 },
-                            started.elapsed(),
-                        ))
-                        .await;
-                    }
-                    // A lone holder may come and go faster than a read and a write follow each other.
-                    // A join that guesses needs only to hit a moment when the name is free.
-                    if only_joins && view.queue.entries.len() <= 1 {
-                        guess = Some(View::default());
-                    }
-                }
+                None => guess = race.after_conflict(&view, started).await?,
             }
         };
-        let Some(version) = posted else { return Ok(changed) };
-        inbox::withdraw(records, &self.name, &version).await;
-        // An entry that was not found has been removed by the helper.
-        let helped =
-            |(op, found): (&Op, _)| if matches!(op, Op::Remove(_)) { Ok(true) } else { found };
-        Ok(Changed { found: ops.iter().zip(changed.found).map(helped).collect(), ..changed })
-    }
-
-    fn apply(&self, queue: &mut Queue, op: &Op, now: Duration) -> Result<bool> {
-        let found = queue.apply(op, now);
-        // The rest is room for the records of those who are in to grow.
-        let most = self.shared.records.store.max_value() / 8 * 7;
-        if matches!(op, Op::Join(_)) && !found && queue.size() > most {
-            queue.entries.pop();
-            let message = format!(
-                "its {} entries are all that fit in one record of this store",
-                queue.entries.len()
-            );
-            return Err(Error::new(ErrorKind::Overloaded, message));
-        }
-        Ok(found)
+        Ok(Swapped { view, found, was_helped: race.finish().await, next_expiry: None })
     }
 
     /// Replaces `old` with `queue`, unless the store has something else by now.
-    async fn swap(&self, old: &View, mut queue: Queue) -> Result<Option<View>> {
-        let (records, expected) = (&self.shared.records, old.version.as_deref());
+    async fn swap(&self, old: &View, mut queue: StoredQueue) -> Result<Option<View>> {
+        let (namespace, expected) = (&self.shared.namespace, old.version.as_deref());
         if let Some(version) = expected
-            && queue.entries.is_empty()
+            && queue.lines.is_empty()
         {
-            return Ok(records.delete(&self.key, version).await?.then(View::default));
+            return Ok(namespace.delete(&self.key, version).await?.then(View::default));
         }
         // Drawn while the queue has the expected version, or else the write fails. So it is above
         // every number that the name has had.
-        if queue.lacks_sequences() && expected.is_some_and(|old| as_number(records, old).is_none())
+        if queue.lacks_sequences()
+            && expected.is_some_and(|old| as_number(namespace, old).is_none())
         {
             queue.number(self.shared.draw_number().await?);
         }
-        let written = records.write(&self.key, &queue.summary(), &queue, expected).await?;
+        let written = namespace.write(&self.key, &queue.summary(), &queue, expected).await?;
         let Some(version) = written else { return Ok(None) };
         if self.grants_another_session(&old.queue, &queue) {
-            let (records, key) = (records.clone(), self.key.clone());
-            spawn(async move { records.announce(&key).await });
+            let (namespace, key) = (namespace.clone(), self.key.clone());
+            spawn(async move { namespace.announce(&key).await });
         }
-        Ok(Some(View::new(records, version, queue, Duration::ZERO)))
+        Ok(Some(View::new(namespace, version, queue, Duration::ZERO)))
     }
 
-    fn grants_another_session(&self, before: &Queue, after: &Queue) -> bool {
-        let waited = before.with_grants().filter(|(queued, is_granted)| {
-            !is_granted && queued.session != Some(self.shared.session)
-        });
-        let waited: HashSet<_> = waited.map(|(queued, _)| queued.id).collect();
-        after.with_grants().any(|(queued, is_granted)| is_granted && waited.contains(&queued.id))
+    fn grants_another_session(&self, before: &StoredQueue, after: &StoredQueue) -> bool {
+        let own = Some(self.shared.session);
+        let waited =
+            before.with_grants().filter(|(line, is_granted)| !is_granted && line.session != own);
+        let waited: HashSet<_> = waited.map(|(line, _)| line.id).collect();
+        after.with_grants().any(|(line, is_granted)| is_granted && waited.contains(&line.id))
     }
 
     /// Removes what has expired, if it is in the way of this session's entries; with `all`, in any
@@ -228,43 +174,33 @@ impl StoredQueue {
         // client would never finish, since near ones come and go within its round trip.
         let has_dead = lives.iter().any(|life| matches!(life, Life::Over));
         if has_dead {
-            view = self.change(Some(view), &[], false).await?.view;
+            view = self.change(Some(view), &[]).await?.view;
         }
         if view.queue.has_keeps() && view.now.is_zero() {
-            view = self.change(None, &[], false).await?.view;
+            view = self.change(None, &[]).await?.view;
         }
-        let kept = view.queue.entries.iter().filter(|queued| queued.session.is_none());
+        let kept = view.queue.lines.iter().filter(|line| line.session.is_none());
         let of_keeps = kept
-            .filter_map(|queued| queued.keep)
+            .filter_map(|line| line.keep)
             .map(|keep| Instant::now() + look_again(keep.until.saturating_sub(view.now)));
         let of_newcomers = has_dead.then(|| Instant::now() + POLL);
         let next = lives.iter().filter_map(Life::until).chain(of_keeps).chain(of_newcomers).min();
         Ok((view, next))
     }
 
-    async fn check_sessions(&self, queue: &Queue, all: bool) -> Result<Vec<Life>> {
-        let Shared { records, others, .. } = &*self.shared;
-        let sessions = self.other_sessions(queue, all);
-        try_join_all(sessions.into_iter().map(|session| others.check(records, session))).await
-    }
-
-    /// The sessions of the entries that block this session's; or of all entries.
-    fn other_sessions(&self, queue: &Queue, all: bool) -> HashSet<SessionId> {
+    /// Checks the sessions of the entries that block this session's; or of all entries.
+    async fn check_sessions(&self, queue: &StoredQueue, all: bool) -> Result<Vec<Life>> {
         let own = Some(self.shared.session);
-        let mut matters = vec![all; queue.entries.len()];
-        let modes: Vec<_> = queue.entries.iter().map(|queued| queued.mode).collect();
-        for (at, (queued, is_granted)) in queue.with_grants().enumerate() {
-            if queued.session == own && !is_granted {
-                matters[rule::blockers(&modes[..at], queued.mode).unwrap_or_default()].fill(true);
+        let mut matters = vec![all; queue.lines.len()];
+        let modes: Vec<_> = queue.lines.iter().map(|line| line.mode).collect();
+        for (at, (line, is_granted)) in queue.with_grants().enumerate() {
+            if line.session == own && !is_granted {
+                matters[rule::blockers(&modes[..at], line.mode).unwrap_or_default()].fill(true);
             }
         }
-        let entries = queue.entries.iter().zip(matters);
-        let others = entries.filter(|(queued, matters)| *matters && queued.session != own);
-        others.filter_map(|(queued, _)| queued.session).collect()
+        let lines = queue.lines.iter().zip(matters);
+        let others = lines.filter(|(line, matters)| *matters && line.session != own);
+        let sessions: HashSet<SessionId> = others.filter_map(|(line, _)| line.session).collect();
+        try_join_all(sessions.into_iter().map(|session| self.shared.others.check(session))).await
     }
-}
-
-/// A client that does so may be one of those who keep another from winning a race.
-fn joins_a_queue_in_use(view: &View, ops: &[Op]) -> bool {
-    view.version.is_some() && ops.iter().any(|op| matches!(op, Op::Join(_)))
 }

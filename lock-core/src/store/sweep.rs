@@ -1,24 +1,27 @@
 //! Removes what dead clients have left on names that nobody asks for any more.
 //!
-//! A record that cannot be read is left alone, and stops nothing else.
+//! An item that cannot be read is left alone, and stops nothing else.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use tokio::time::Instant;
 
 use super::{
-    name_task::NameTasks,
-    records::{COUNTERS, INBOXES, QUEUES, Records, SESSIONS, parse},
-    sessions::SessionId,
+    liveness::SessionId,
+    namespace::{COUNTERS, INBOXES, Namespace, QUEUES, SESSIONS, parse},
     shared::Shared,
-    swap::View,
+    swap::{Swapper, View},
     traits::{Item, Page},
 };
-use crate::{ErrorKind, Result, system::HashSet};
+use crate::{
+    api::{ErrorKind, Result},
+    proto::Op,
+    system::HashSet,
+};
 
 const FOLDERS: [&str; 3] = [SESSIONS, INBOXES, QUEUES];
-/// The records of each folder that a short-lived client reads, and the names that are cleaned at once.
+/// The items of each folder that a short-lived client reads, and the names that are cleaned at once.
 const PAGE: usize = 64;
 /// For this long, a short-lived client goes on to further pages while they are mostly dead.
 const CATCHING_UP: Duration = Duration::from_secs(1);
@@ -27,26 +30,26 @@ type Listed = Vec<(String, Item)>;
 
 /// Sweeps the namespace, and returns how long to wait before doing so again. That grows with the
 /// number of clients and names, so that all clients together put little load on the store.
-pub(super) async fn sweep_all(tasks: &NameTasks) -> Result<Duration> {
-    let Shared { records, others, .. } = &*tasks.shared;
-    let [sessions, inboxes, queues] = FOLDERS.map(|folder| records.list(folder, ""));
+pub(super) async fn sweep_all(shared: &Arc<Shared>) -> Result<Duration> {
+    let Shared { namespace, others, .. } = &**shared;
+    let [sessions, inboxes, queues] = FOLDERS.map(|folder| namespace.list(folder, ""));
     let (sessions, inboxes, queues) = tokio::try_join!(sessions, inboxes, queues)?;
     let ids: Vec<_> = sessions.iter().filter_map(|(name, _)| SessionId::parse(name)).collect();
-    let names = clean(tasks, [sessions, inboxes, queues]).await?;
+    let names = clean(shared, [sessions, inboxes, queues]).await?;
     // An outage leaves many dead sessions, which make no load.
     let is_alive = |id: &&SessionId| !others.is_over(**id) && others.overdue(**id).is_none();
     let clients = ids.iter().filter(is_alive).count();
     let for_each_client = Duration::from_millis(1000 + names as u64);
-    Ok(for_each_client.mul_f64(clients as f64).max(records.timeouts.ttl * 2))
+    Ok(for_each_client.mul_f64(clients as f64).max(namespace.timeouts.ttl * 2))
 }
 
 /// Sweeps from where the last client stopped, at a cost that does not grow with the namespace.
-pub(super) async fn sweep_some(tasks: &NameTasks) -> Result<()> {
-    let (records, started) = (&tasks.shared.records, Instant::now());
+pub(super) async fn sweep_some(shared: &Arc<Shared>) -> Result<()> {
+    let (namespace, started) = (&shared.namespace, Instant::now());
     loop {
-        let bookmark = Bookmark::read(records).await?;
+        let bookmark = Bookmark::read(namespace).await?;
         let read = |(folder, from): (&'static str, String)| async move {
-            records.page(folder, &from, PAGE).await
+            namespace.page(folder, &from, PAGE).await
         };
         let pages =
             try_join_all(FOLDERS.into_iter().zip(bookmark.starts.clone()).map(read)).await?;
@@ -54,7 +57,7 @@ pub(super) async fn sweep_some(tasks: &NameTasks) -> Result<()> {
         let next = pages.each_ref().map(|page| page.next.clone());
         let listed = pages.each_mut().map(|page| std::mem::take(&mut page.items));
         let ((), in_use) =
-            tokio::try_join!(bookmark.replace(records, &next), clean(tasks, listed))?;
+            tokio::try_join!(bookmark.replace(namespace, &next), clean(shared, listed))?;
         let [.., next_queue] = &next;
         if next_queue.is_empty() || in_use > PAGE / 2 || started.elapsed() > CATCHING_UP {
             return Ok(());
@@ -71,9 +74,9 @@ struct Bookmark {
 }
 
 impl Bookmark {
-    async fn read(records: &Records) -> Result<Self> {
-        let key = records.key(COUNTERS, "sweep");
-        let item = records.read(&key).await?;
+    async fn read(namespace: &Namespace) -> Result<Self> {
+        let key = namespace.key(COUNTERS, "sweep");
+        let item = namespace.read(&key).await?;
         let lines =
             |body: &str| Vec::from_iter(body.split('\n').map(str::to_owned)).try_into().ok();
         let starts = item.as_ref().and_then(|item| parse(&key, item, lines).ok());
@@ -81,76 +84,74 @@ impl Bookmark {
     }
 
     /// If another client has moved it meanwhile, that stands.
-    async fn replace(&self, records: &Records, starts: &[String; 3]) -> Result<()> {
+    async fn replace(&self, namespace: &Namespace, starts: &[String; 3]) -> Result<()> {
         let version = self.version.as_deref();
         if starts.iter().any(|start| !start.is_empty()) {
-            records.write(&self.key, "sweep", starts.join("\n"), version).await?;
+            namespace.write(&self.key, "sweep", starts.join("\n"), version).await?;
         } else if let Some(version) = version {
-            records.delete(&self.key, version).await?;
+            namespace.delete(&self.key, version).await?;
         }
         Ok(())
     }
 }
 
 /// Returns how many of the queues are still in use.
-async fn clean(tasks: &NameTasks, [sessions, inboxes, queues]: [Listed; 3]) -> Result<usize> {
-    let Shared { records, others, session: own, .. } = &*tasks.shared;
+async fn clean(shared: &Arc<Shared>, [sessions, inboxes, queues]: [Listed; 3]) -> Result<usize> {
+    let Shared { namespace, others, session: own, .. } = &**shared;
     let expired = sessions.iter().filter_map(|(name, item)| {
         let session = SessionId::parse(name).filter(|session| session != own)?;
-        matches!(others.note(records, session, item), Ok(None)).then_some(session)
+        matches!(others.note(session, item), Ok(None)).then_some(session)
     });
-    check_all(&tasks.shared, expired.collect()).await?;
+    check_all(shared, expired.collect()).await?;
     for (name, item) in inboxes {
-        if item.now.saturating_sub(item.written) >= records.timeouts.ttl {
-            records.delete(&records.key(INBOXES, name), &item.version).await?;
+        if item.now.saturating_sub(item.written) >= namespace.timeouts.ttl {
+            namespace.delete(&namespace.key(INBOXES, name), &item.version).await?;
         }
     }
-    Ok(names_in_use(tasks, queues).await?.len())
+    Ok(names_in_use(shared, queues).await?.len())
 }
 
 /// The names of those `queues` that have a live entry. It removes the dead entries that it meets.
-pub(super) async fn names_in_use(tasks: &NameTasks, queues: Listed) -> Result<Vec<String>> {
-    let shared = &*tasks.shared;
+pub(super) async fn names_in_use(shared: &Arc<Shared>, queues: Listed) -> Result<Vec<String>> {
     let (mut in_use, mut views) = (Vec::new(), Vec::new());
     for (name, item) in queues {
-        match View::of(&shared.records, &name, item) {
+        match View::of(&shared.namespace, &name, item) {
             Ok(view) => views.push((name, view)),
             // It blocks its name, so an operator should see it.
             Err(_) => in_use.push(name),
         }
     }
-    let entries = views.iter().flat_map(|(_, view)| &view.queue.entries);
-    let sessions = entries.filter_map(|queued| queued.session).filter(|id| *id != shared.session);
+    let entries = views.iter().flat_map(|(_, view)| &view.queue.lines);
+    let sessions = entries.filter_map(|line| line.session).filter(|id| *id != shared.session);
     check_all(shared, sessions.collect()).await?;
 
-    let mut doubtful = Vec::new();
+    let mut with_dead = Vec::new();
     for (name, View { mut queue, now, .. }) in views {
-        let before = queue.entries.len();
+        let before = queue.lines.len();
         let is_overdue = |session| shared.others.overdue(session).is_some();
         queue.prune(now, |session, entry| {
             shared.is_abandoned(session, entry) || is_overdue(session)
         });
-        if queue.entries.len() == before { in_use.push(name) } else { doubtful.push(name) }
+        if queue.lines.len() == before { in_use.push(name) } else { with_dead.push(name) }
     }
     let look = async |name: String| -> Result<Option<String>> {
-        let queue = unless_garbled(tasks.read(&name).await)?;
-        Ok(queue.is_none_or(|queue| !queue.is_empty()).then_some(name))
+        let read =
+            unless_garbled(Swapper::new(shared.clone(), &name).run(None, &[Op::Read]).await)?;
+        Ok(read.is_none_or(|read| !shared.alive(&read.view).is_empty()).then_some(name))
     };
     let left: Vec<_> =
-        stream::iter(doubtful).map(look).buffer_unordered(PAGE).try_collect().await?;
+        stream::iter(with_dead).map(look).buffer_unordered(PAGE).try_collect().await?;
     in_use.extend(left.into_iter().flatten());
     Ok(in_use)
 }
 
 async fn check_all(shared: &Shared, sessions: HashSet<SessionId>) -> Result<()> {
-    let check = async |session| {
-        unless_garbled(shared.others.check(&shared.records, session).await).map(drop)
-    };
+    let check = async |session| unless_garbled(shared.others.check(session).await).map(drop);
     stream::iter(sessions).map(Ok).try_for_each_concurrent(PAGE, check).await
 }
 
-/// `None` in place of an error that is about one record.
-pub(super) fn unless_garbled<T>(result: Result<T>) -> Result<Option<T>> {
+/// `None` in place of an error that is about one item.
+fn unless_garbled<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::Other => Ok(None),
         result => result.map(Some),

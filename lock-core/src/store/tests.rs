@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    DistributedLock, ErrorKind, Guard, LockAdmin, Loss, Mode, Request, Result,
+    api::{DistributedLock, ErrorKind, Guard, LockAdmin, Loss, Mode, Request, Result},
     simulation::{Client, Kind, TTL, World, ms},
 };
 
@@ -171,7 +171,7 @@ async fn short_jobs_clean_up_after_the_dead_as_they_close() {
 async fn record_that_cannot_be_read_blocks_its_name_and_says_so() {
     let world = World::new(Kind::STORE);
     let client = world.client().await;
-    let foreign = crate::store::Item::new("mine".into(), "1".into(), ms(1), ms(1));
+    let foreign = super::Item::new("mine".into(), "1".into(), ms(1), ms(1));
     world.store().items.insert("locks/locks/a".into(), foreign);
     let error = client.acquire(Request::new("a")).await.unwrap_err();
     assert!(error.to_string().contains("\"locks/locks/a\" is not a record"), "{error}");
@@ -335,7 +335,7 @@ async fn tokens_rise_while_versions_grow_to_any_size() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn edit_that_leaves_the_records_alone_costs_neither_lock_nor_place() {
+async fn edit_that_leaves_the_records_alone_costs_neither_lock_nor_position() {
     let world = World::new(Kind::STORE);
     let clients = join_all([(); 3].map(|()| world.client())).await;
     let holder = clients[0].acquire(Request::new("a")).await.unwrap();

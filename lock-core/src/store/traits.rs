@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream};
 use tokio::time::Instant;
 
-use crate::{Result, driver::recovery::Gate};
+use crate::{api::Result, proto::Gate};
 
 /// A key-value store with compare-and-swap, and a clock of its own.
 ///

@@ -3,8 +3,8 @@
 //! Each script that grants also checks that nothing of the kind has happened (`prelude.lua`). Only if it
 //! cannot tell does the client look for itself (`review.lua`), as it does with each renewal.
 
+mod expiries;
 mod info;
-mod leases;
 
 use std::{
     sync::{
@@ -17,7 +17,7 @@ use std::{
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{
-        Pause, Standing,
+        EntryStatus, Pause,
         recovery::{Cause, Gate, ServerClock},
     },
 };
@@ -25,12 +25,12 @@ use parking_lot::Mutex;
 use redis::{Cmd, aio::MultiplexedConnection};
 use tokio::time::Instant;
 
+use self::expiries::{Overdue, PER_LOOK};
 pub(crate) use self::info::Info;
-use self::leases::{Overdue, PER_LOOK};
 use crate::{
     config::{Config, Deployment},
     error::{classify, malformed},
-    keys::{GATE, LEASES, MARKER},
+    keys::{EXPIRIES, GATE, MARKER},
     protocol::millis,
     script::{Script, with_prelude},
 };
@@ -56,19 +56,19 @@ impl Memory {
 
     /// Whether a grant with this sequence counts, if the server's clock shows `now`. An entry from below
     /// the floor queues again, for a token above all of an old master's.
-    fn standing(&self, sequence: u64, now: Duration) -> Result<Standing> {
+    fn status(&self, sequence: u64, now: Duration) -> Result<EntryStatus> {
         if let Some(pause) = self.gate.admit()? {
-            return Ok(Standing::Paused(pause));
+            return Ok(EntryStatus::Paused(pause));
         }
         let floor = *self.floor.lock();
         Ok(if Duration::from_micros(sequence) >= floor {
-            Standing::Granted
+            EntryStatus::Granted
         } else if now < floor {
             let reason =
                 "the server's clock is behind the tokens of the master before it".to_owned();
-            Standing::Paused(Pause::new(Instant::now() + (floor - now), reason))
+            EntryStatus::Paused(Pause { until: Instant::now() + (floor - now), reason })
         } else {
-            Standing::Gone
+            EntryStatus::Gone
         })
     }
 
@@ -125,27 +125,32 @@ impl Recovery {
     /// Whether a grant that a script has found safe is so by what this client knows.
     pub(crate) fn allows(&self, sequence: u64) -> bool {
         self.memory().is_none_or(|memory| {
-            matches!(memory.standing(sequence, Duration::MAX), Ok(Standing::Granted))
+            matches!(memory.status(sequence, Duration::MAX), Ok(EntryStatus::Granted))
         })
     }
 
     /// Looks at the server, and says for each name and sequence that it has granted whether that counts.
-    pub(crate) async fn admit(&self, grants: Vec<(String, u64)>) -> Result<Vec<Result<Standing>>> {
+    pub(crate) async fn admit(
+        &self,
+        grants: Vec<(String, u64)>,
+    ) -> Result<Vec<Result<EntryStatus>>> {
         let Some(memory) = self.memory() else { return Err(malformed()) };
         let is_proxy = self.config.is_proxy();
-        let mut standings = Vec::with_capacity(grants.len());
+        let mut statuses = Vec::with_capacity(grants.len());
         for on_one_server in grants.chunk_by(|one, other| !is_proxy || one.0 == other.0) {
             let locks: Vec<_> =
                 on_one_server.iter().map(|(name, _)| self.config.keys.lock(name)).collect();
             let (overdue, now) = self.review(&memory, &locks).await?;
             for ((_, sequence), lock) in on_one_server.iter().zip(&locks) {
-                standings.push(match overdue.pause(lock) {
-                    Some(pause) if !self.config.allows_data_loss() => Ok(Standing::Paused(pause)),
-                    _ => memory.standing(*sequence, now),
+                statuses.push(match overdue.pause(lock) {
+                    Some(pause) if !self.config.allows_data_loss() => {
+                        Ok(EntryStatus::Paused(pause))
+                    }
+                    _ => memory.status(*sequence, now),
                 });
             }
         }
-        Ok(standings)
+        Ok(statuses)
     }
 
     /// Looks at the server; behind a proxy, at any of them.
@@ -158,7 +163,7 @@ impl Recovery {
         self.config.memory(self.first_marker.load(Relaxed))
     }
 
-    /// Brings the marker and the leases up to date, on the server that has `locks`. Also returns its time.
+    /// Brings the marker and the expiries up to date, on the server that has `locks`. Also returns its time.
     async fn review(&self, memory: &Memory, locks: &[String]) -> Result<(Overdue, Duration)> {
         let (mut marker_change, mut overdue, mut writes) = (None, Overdue::default(), 0);
         loop {
@@ -194,7 +199,7 @@ impl Recovery {
         let routing = if self.config.is_proxy() {
             vec![locks.first().cloned().unwrap_or_else(|| keys.lock(GATE))]
         } else {
-            [MARKER, LEASES].map(|helper| keys.of_gate(first, helper)).into()
+            [MARKER, EXPIRIES].map(|helper| keys.of_gate(first, helper)).into()
         };
         let (old, new) = marker_change.unwrap_or_default();
         let arguments = |cmd: &mut Cmd| {

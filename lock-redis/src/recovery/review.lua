@@ -1,11 +1,11 @@
 -- Stores what the client has made of its last look, and looks again.
 --
 -- KEYS  the first one is on the shard that is meant
--- ARGV  the gate, a channel, how many overdue leases to return, and the locks whose leases to return
+-- ARGV  the gate, a channel, how many overdue expiries to return, and the locks whose expiries to return
 --       in any case; the marker that was read and the one to replace it; then pairs of an overdue
---       lease and what is to replace it, if anything
+--       expiry and what is to replace it, if anything
 --
--- Returns the time, the marker, some lines of INFO, and the overdue leases with their expiries.
+-- Returns the time, the marker, some lines of INFO, and the overdue expiries with their expiries.
 
 local FIELDS = {
   'run_id', 'uptime_in_seconds', 'master_replid', 'master_replid2', 'connected_slaves',
@@ -24,7 +24,7 @@ find_marker(args[1], keys[1])
 if type(marker) == 'table' then return marker end
 
 -- A full server refuses a script only if its first write can grow memory.
-if replacement ~= '' or #args > 6 then call('ZREM', leases_key, '') end
+if replacement ~= '' or #args > 6 then call('ZREM', expiries_key, '') end
 
 if replacement ~= '' and (marker or '') == expected then
   call('SET', marker_key, replacement, 'PX', format('%.0f', MARKER_LIFETIME))
@@ -34,10 +34,10 @@ if replacement ~= '' and (marker or '') == expected then
 end
 
 for at = 7, #args, 2 do
-  local expiry = tonumber(call('ZSCORE', leases_key, args[at]))
+  local expiry = tonumber(call('ZSCORE', expiries_key, args[at]))
   if expiry and expiry <= now + 0 then
-    if args[at + 1] ~= '' then call('ZADD', leases_key, format('%.0f', expiry), args[at + 1]) end
-    call('ZREM', leases_key, args[at])
+    if args[at + 1] ~= '' then call('ZADD', expiries_key, format('%.0f', expiry), args[at + 1]) end
+    call('ZREM', expiries_key, args[at])
   end
 end
 
@@ -51,11 +51,11 @@ if type(info) == 'string' then
   end
 end
 
-local overdue = call('ZRANGEBYSCORE', leases_key, '-inf', now, 'WITHSCORES', 'LIMIT', '0', limit)
+local overdue = call('ZRANGEBYSCORE', expiries_key, '-inf', now, 'WITHSCORES', 'LIMIT', '0', limit)
 if #overdue == 2 * limit and locks ~= '' then
   local is_wanted = {}
   for lock in string.gmatch(locks, '%S+') do is_wanted[lock] = true end
-  local rest = call('ZRANGEBYSCORE', leases_key, '-inf', now, 'WITHSCORES', 'LIMIT', limit, '-1')
+  local rest = call('ZRANGEBYSCORE', expiries_key, '-inf', now, 'WITHSCORES', 'LIMIT', limit, '-1')
   for at = 1, #rest, 2 do
     if is_wanted[match(rest[at], '^%S+ %S+ (%S+)') or ''] then
       overdue[#overdue + 1], overdue[#overdue + 2] = rest[at], rest[at + 1]

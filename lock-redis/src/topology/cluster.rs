@@ -10,7 +10,7 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{
         Host,
         util::{Endpoint, Reconnector, spawn},
@@ -67,9 +67,7 @@ impl Cluster {
         let (layout, nodes) = &*self.map.lock();
         let owner = layout.iter().find(|range| range.slots.contains(&slot));
         let node = owner.and_then(|range| nodes.get(&range.master)).cloned();
-        node.ok_or_else(|| {
-            Error::new(ErrorKind::Unavailable, format!("no node serves slot {slot}"))
-        })
+        node.ok_or_else(|| Error::unavailable(format!("no node serves slot {slot}")))
     }
 
     pub(super) fn nodes(&self) -> Vec<Arc<Node>> {
@@ -134,7 +132,7 @@ impl Cluster {
             };
             // A new master grants nothing before a renewal has found its majority.
             if !current.is_empty() && !nodes.contains_key(host) {
-                self.wakeups.disturb();
+                self.wakeups.ask_for_renewal();
             }
             let node = nodes.entry(host.clone()).or_insert_with(new);
             node.master.first_marker.store((0..MARKERS).find(has_slot).unwrap_or(0), Relaxed);
@@ -149,7 +147,7 @@ impl Cluster {
         let layout: Layout =
             rows.iter().filter_map(|row| parse_range(row, endpoint.host())).collect();
         if layout.is_empty() {
-            return Err(Error::new(ErrorKind::Unavailable, "the cluster has assigned no slots"));
+            return Err(Error::unavailable("the cluster has assigned no slots"));
         }
         Ok(layout)
     }

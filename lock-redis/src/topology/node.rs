@@ -25,7 +25,7 @@ use crate::{
     config::{Config, Deployment},
     connection::Connection,
     error::is_refusal,
-    protocol::Op,
+    protocol::NamedOp,
     socket::{self, Login, info_field, query},
     wakeups::Wakeups,
 };
@@ -41,7 +41,7 @@ pub(crate) type Answer = (Value, Arc<Link<Connection>>);
 
 pub(crate) struct Node {
     pub(crate) master: Arc<Master>,
-    batcher: Batcher<Op, Answer>,
+    pub(crate) batcher: Batcher<NamedOp, Answer>,
 }
 
 impl Node {
@@ -62,7 +62,7 @@ impl Node {
             current: Mutex::new((None, reconnector)),
         });
         let sender = master.clone();
-        let send = move |ops: Vec<Op>| {
+        let send = move |ops: Vec<NamedOp>| {
             let master = sender.clone();
             async move {
                 let link = master.link().await?;
@@ -71,10 +71,6 @@ impl Node {
             }
         };
         Arc::new(Self { master, batcher: Batcher::spawn(BATCHES_IN_FLIGHT, OPS_PER_BATCH, send) })
-    }
-
-    pub(crate) async fn run(&self, op: Op) -> Result<Answer> {
-        self.batcher.call(op).await
     }
 
     /// After a failover the old master may take writes for ten more seconds, so it is not enough to
@@ -158,7 +154,7 @@ impl Master {
         &self,
         link: &Link<Connection>,
         limit: Duration,
-        ops: &[Op],
+        ops: &[NamedOp],
     ) -> Result<Vec<Result<Value>>> {
         let is_cluster = self.config.is_cluster();
         let replies = if ops.len() <= OPS_PER_CALL {
@@ -170,7 +166,7 @@ impl Master {
             link.close_if_unavailable(replies)?.into_iter().flatten().collect()
         };
         // A demoted master refuses writes for as long as we stay connected to it. In a cluster, a
-        // slot that moves is no reason to disturb the others.
+        // slot that moves is no reason to ask_for_renewal the others.
         let must_reconnect = |error: &Error| {
             error.kind() == ErrorKind::Unavailable && !is_refusal(error) && !is_cluster
         };
@@ -222,7 +218,7 @@ impl Master {
     /// Has the connection look for a loss of data, unless the server may not be the master yet.
     pub(crate) async fn look(&self) -> Result<()> {
         self.check_majority()?;
-        let no_answer = || Error::new(ErrorKind::Unavailable, "the master does not answer");
+        let no_answer = || Error::unavailable("the master does not answer");
         let link = self.current_link().ok_or_else(no_answer)?;
         timeout(self.config.timeouts.renewal, link.recovery.look())
             .await
@@ -235,7 +231,7 @@ impl Master {
             return Ok(());
         }
         let message = "no majority of the cluster's masters confirms the one that has this name";
-        Err(Error::new(ErrorKind::Unavailable, message))
+        Err(Error::unavailable(message))
     }
 
     /// The run id of the master that a new connection reaches.
@@ -244,7 +240,7 @@ impl Master {
         let run_id = |endpoint| async move {
             let info: String = query(socket::open(&endpoint, login).await?, &["INFO"]).await?;
             if info_field(&info, "role") != Some("master") {
-                return Err(Error::new(ErrorKind::Unavailable, "it reaches a replica"));
+                return Err(Error::unavailable("it reaches a replica"));
             }
             Ok(info_field(&info, "run_id").unwrap_or_default().to_owned())
         };

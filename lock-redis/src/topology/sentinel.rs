@@ -234,12 +234,7 @@ impl Sentinels {
                 query::<Option<(String, u16)>>((*link).clone(), &address),
                 own_id,
             );
-            let unknown = || {
-                Error::new(
-                    ErrorKind::InvalidInput,
-                    format!("Sentinel knows no master called {name:?}"),
-                )
-            };
+            let unknown = || Error::invalid(format!("Sentinel knows no master called {name:?}"));
             let (name, port) = address?.ok_or_else(unknown)?;
             Ok(Vote::new(id?, Host::new(name, port), &state?))
         };
@@ -269,5 +264,5 @@ fn member(host: &Host, config: &Config) -> Member {
 }
 
 fn unavailable(message: &str) -> Error {
-    Error::new(ErrorKind::Unavailable, message)
+    Error::unavailable(message)
 }

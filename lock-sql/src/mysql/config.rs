@@ -1,12 +1,11 @@
 //! The URLs of this backend.
 
 use lock_core::{
-    Result,
+    Error, Result,
     driver::{Host, LockUrl, Tls},
 };
 
 use crate::{
-    config::invalid,
     keys::{self, Values},
     ssl_mode::{self, SslMode},
 };
@@ -29,7 +28,7 @@ impl Config {
         let hosts = match (values.get("socket"), url.hosts()) {
             (Some(path), _) if path.starts_with('/') => vec![Host::new(path, 0)],
             (Some(path), _) => {
-                return Err(invalid(format!("the socket {path:?} is not an absolute path")));
+                return Err(Error::invalid(format!("the socket {path:?} is not an absolute path")));
             }
             (None, []) => vec![Host::new("localhost", PORT)],
             (None, hosts) => hosts.to_vec(),
@@ -37,7 +36,7 @@ impl Config {
         let database = match url.segments() {
             [name] => Some(name.clone()),
             [] if url.setting("table").is_some_and(|table| table.contains('.')) => None,
-            _ => return Err(invalid("name one database after the host, as in /shop")),
+            _ => return Err(Error::invalid("name one database after the host, as in /shop")),
         };
         let (ssl_mode, tls) = ssl_mode::parse(url, &values)?;
         Ok(Self { url: url.clone(), hosts, database, ssl_mode, tls })

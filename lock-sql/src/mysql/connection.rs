@@ -4,7 +4,7 @@ use std::{slice, sync::Arc};
 
 use async_trait::async_trait;
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{
         Host,
         util::{Endpoint, Reconnector},
@@ -54,7 +54,7 @@ impl MySql {
         let replies = query(&mut conn, &set_up).await.map_err(|error| classify(error).error)?;
         let setting = |at: usize| Some(&**replies.last()?.rows.first()?.get(at)?);
         if ![0, 1].iter().all(|at| matches!(setting(*at), Some("0" | "OFF"))) {
-            return Err(Error::new(ErrorKind::Unavailable, "this is a read-only replica"));
+            return Err(Error::unavailable("this is a read-only replica"));
         }
         Ok(Connection {
             flushes_commits: !matches!(setting(2), Some("0" | "2")),

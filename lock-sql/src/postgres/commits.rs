@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use lock_core::{Error, ErrorKind, Result, driver::util::Endpoint};
+use lock_core::{Error, Result, driver::util::Endpoint};
 use parking_lot::Mutex;
 
 /// The commits of one client that were sent and not answered.
@@ -25,7 +25,7 @@ impl Commits {
     pub(super) fn begin(&self, endpoint: &Endpoint) -> Result<String> {
         let (mut state, tag) = (self.0.lock(), format!("/* {:016x} */", fastrand::u64(..)));
         if state.is_shut_down {
-            return Err(Error::new(ErrorKind::Unavailable, "the client has shut down"));
+            return Err(Error::unavailable("the client has shut down"));
         }
         state.by_tag.insert(tag.clone(), endpoint.clone());
         Ok(tag)

@@ -3,7 +3,7 @@
 use std::{env, fs, path::PathBuf};
 
 use lock_core::{
-    Result,
+    Error, Result,
     driver::{Host, LockUrl, Tls},
 };
 use postgres_protocol::escape::escape_identifier;
@@ -11,7 +11,6 @@ use tokio_postgres::config::ChannelBinding;
 
 use super::{commits::Commits, password_file, service_file};
 use crate::{
-    config::invalid,
     keys::{self, Values},
     ssl_mode::{self, SslMode},
 };
@@ -44,7 +43,7 @@ impl Config {
         let mut hosts = hosts(url, &values)?;
         if let Some(address) = values.get("hostaddr").filter(|_| has_host(url, &values)) {
             let ([host], false) = (&hosts[..], address.contains(',')) else {
-                return Err(invalid("hostaddr needs a URL with at most one host"));
+                return Err(Error::invalid("hostaddr needs a URL with at most one host"));
             };
             tls.server_name.get_or_insert(host.name.clone());
             hosts = vec![Host::new(address, host.port)];
@@ -62,7 +61,8 @@ impl Config {
             text.filter(|text| !text.is_empty()).or(self.values.default(key).map(str::to_owned))
         };
         let user = given(user, "user").or_else(|| whoami::username().ok());
-        let user = user.ok_or_else(|| invalid("name a user, since this process's has no name"))?;
+        let user =
+            user.ok_or_else(|| Error::invalid("name a user, since this process's has no name"))?;
         let password = given(password, "password").or_else(|| {
             let name = match self.values.get("hostaddr") {
                 Some(_) => self.tls.name_of(host),
@@ -93,7 +93,7 @@ fn login(url: &LockUrl, values: &Values) -> Result<tokio_postgres::Config> {
     let database = match url.segments() {
         [] => None,
         [name] => Some(&**name),
-        _ => return Err(invalid(format!("{:?} is not the name of a database", url.path()))),
+        _ => return Err(Error::invalid(format!("{:?} is not the name of a database", url.path()))),
     };
     if let Some(name) = values.in_url("dbname").or(database).or(values.default("dbname")) {
         login.dbname(name);
@@ -105,7 +105,7 @@ fn login(url: &LockUrl, values: &Values) -> Result<tokio_postgres::Config> {
         Some("disable") => ChannelBinding::Disable,
         None | Some("prefer") => ChannelBinding::Prefer,
         Some("require") => ChannelBinding::Require,
-        Some(_) => return Err(invalid("channel_binding is disable, prefer or require")),
+        Some(_) => return Err(Error::invalid("channel_binding is disable, prefer or require")),
     });
     Ok(login)
 }
@@ -129,10 +129,9 @@ fn hosts(url: &LockUrl, values: &Values) -> Result<Vec<Host>> {
     for (host, port) in
         hosts.iter_mut().zip(ports.iter().flat_map(|ports| ports.split(',')).cycle())
     {
-        host.port =
-            port.trim().parse().ok().filter(|port| *port != 0).ok_or_else(|| {
-                invalid(format!("the port {port:?} is not a number from 1 to 65535"))
-            })?;
+        host.port = port.trim().parse().ok().filter(|port| *port != 0).ok_or_else(|| {
+            Error::invalid(format!("the port {port:?} is not a number from 1 to 65535"))
+        })?;
     }
     for host in hosts.iter_mut().filter(|host| host.port == 0) {
         host.port = PORT;
@@ -160,7 +159,7 @@ fn add_files_in_home(values: &mut Values) {
 fn refuse_revocation_lists(url: &LockUrl, values: &Values) -> Result<()> {
     let list = |key| if url.tls().is_some() { values.in_url(key) } else { values.get(key) };
     list("sslcrl").or(list("sslcrldir")).map_or(Ok(()), |list| {
-        Err(invalid(format!(
+        Err(Error::invalid(format!(
             "psql checks the server against the revocation list {list:?}, which lock-any cannot; to \
              connect without it, name the authority with ca=FILE"
         )))

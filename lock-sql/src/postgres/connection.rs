@@ -5,7 +5,7 @@ use std::{collections::HashSet, slice, sync::Arc};
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::util::{Endpoint, Reconnector},
 };
 use parking_lot::Mutex;
@@ -85,7 +85,7 @@ impl Postgres {
         let replies = query(&socket, &probe).await.map_err(|failure| failure.error)?;
         let setting = |at: usize| Some(&**replies.first()?.rows.first()?.get(at)?);
         if setting(0) != Some("off") {
-            return Err(Error::new(ErrorKind::Unavailable, "this is a read-only replica"));
+            return Err(Error::unavailable("this is a read-only replica"));
         }
         given_up.iter().for_each(|tag| self.config.commits.end(tag));
         Ok(Connection {
@@ -142,10 +142,10 @@ impl Database for Postgres {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
         let _in_flight = (self.listens && !link.is_direct).then(|| self.listeners.begin_request());
-        let further = if self.listens {
-            self.listeners.changes(&mut link.channels.lock())
+        let (channels, further) = if self.listens {
+            self.listeners.changes(&link.channels.lock())
         } else {
-            Vec::from_iter(self.listeners.probe())
+            (HashSet::new(), Vec::from_iter(self.listeners.probe()))
         };
         let ((script, is_given), newly_prepared) = {
             let prepared = link.prepared.lock();
@@ -167,9 +167,15 @@ impl Database for Postgres {
             }
             outcome
         };
-        let replies = exchange(&link, request).await?;
+        let replies = exchange(&link, request).await;
+        if replies.is_err() && !self.listens && !further.is_empty() {
+            self.listeners.probe_failed();
+        }
+        let replies = replies?;
         link.prepared.lock().add(newly_prepared);
         if self.listens && !further.is_empty() {
+            // Only now, since a script that fails takes its LISTEN back.
+            *link.channels.lock() = channels;
             self.listeners.listening();
         }
         let replies = replies.into_iter().zip(is_given);

@@ -8,14 +8,14 @@
 //! request. So the probe counts only if no request overlapped it.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use futures_util::stream::{self, BoxStream};
+use futures_util::stream::BoxStream;
+use lock_core::driver::util::Notifier;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Probe {
@@ -29,7 +29,7 @@ enum Probe {
 }
 
 pub(super) struct Listeners {
-    channels: Mutex<HashMap<String, watch::Sender<()>>>,
+    channels: Notifier,
     probe: Mutex<Probe>,
     probe_channel: String,
     requests_in_flight: AtomicUsize,
@@ -47,7 +47,7 @@ impl Drop for InFlight<'_> {
 impl Listeners {
     pub(super) fn new() -> Self {
         Self {
-            channels: Mutex::default(),
+            channels: Notifier::default(),
             probe: Mutex::new(Probe::Unneeded),
             probe_channel: format!("lock_any_probe_{:016x}", fastrand::u64(..)),
             requests_in_flight: AtomicUsize::new(0),
@@ -57,26 +57,20 @@ impl Listeners {
     /// It takes effect with the next request, which a client that waits makes soon.
     pub(super) fn subscribe(&self, key: &str) -> BoxStream<'static, ()> {
         self.advance(Probe::Unneeded, Probe::Wanted);
-        let changes = self.channels.lock().entry(channel(key)).or_default().subscribe();
-        let next =
-            async |mut changes: watch::Receiver<()>| Some((changes.changed().await.ok()?, changes));
-        Box::pin(stream::unfold(changes, next))
+        self.channels.subscribe(&channel(key))
     }
 
-    /// The statements that make a connection listen to what is wanted, in place of `current`.
-    pub(super) fn changes(&self, current: &mut HashSet<String>) -> Vec<String> {
-        let mut channels = self.channels.lock();
-        channels.retain(|_, listeners| !listeners.is_closed());
+    /// The channels to listen to, and the statements that lead there from `current`.
+    pub(super) fn changes(&self, current: &HashSet<String>) -> (HashSet<String>, Vec<String>) {
         let wanted: HashSet<String> = match *self.probe.lock() {
-            Probe::Unneeded => return Vec::new(),
-            Probe::Heard => channels.keys().cloned().collect(),
+            Probe::Unneeded => HashSet::new(),
+            Probe::Heard => self.channels.keys().into_iter().collect(),
             _ => [self.probe_channel.clone()].into(),
         };
         let stop = current.difference(&wanted).map(|channel| format!("UNLISTEN {channel}"));
         let start = wanted.difference(current).map(|channel| format!("LISTEN {channel}"));
         let statements = stop.chain(start).collect();
-        *current = wanted;
-        statements
+        (wanted, statements)
     }
 
     /// The statements from [`Self::changes`] have been run.
@@ -101,12 +95,18 @@ impl Listeners {
         Some(format!("NOTIFY {}", self.probe_channel))
     }
 
+    /// The statement from [`Self::probe`] has failed.
+    pub(super) fn probe_failed(&self) {
+        self.advance(Probe::Sent, Probe::Listening);
+        self.advance(Probe::Overlapped, Probe::Listening);
+    }
+
     pub(super) fn hear(&self, channel: &str) {
         if channel == self.probe_channel {
             self.advance(Probe::Sent, Probe::Heard);
             self.advance(Probe::Overlapped, Probe::Listening);
-        } else if let Some(listeners) = self.channels.lock().get(channel) {
-            listeners.send_replace(());
+        } else {
+            self.channels.notify(channel);
         }
     }
 
@@ -133,10 +133,10 @@ mod tests {
 
     #[test]
     fn probe_counts_only_if_no_request_overlaps_it() {
-        let (listeners, mut current) = (Listeners::new(), HashSet::new());
+        let listeners = Listeners::new();
         let _hints = listeners.subscribe("key");
         let request = listeners.begin_request();
-        listeners.changes(&mut current);
+        let (current, _) = listeners.changes(&HashSet::new());
         listeners.listening();
         assert_eq!(listeners.probe(), None);
         drop(request);
@@ -145,11 +145,10 @@ mod tests {
         drop(listeners.begin_request());
         assert_eq!(listeners.probe(), None, "a probe that stays silent is not repeated");
         listeners.hear(&listeners.probe_channel);
-        assert!(listeners.changes(&mut current).is_empty());
+        assert!(listeners.changes(&current).1.is_empty());
 
         assert!(listeners.probe().is_some());
         listeners.hear(&listeners.probe_channel);
-        listeners.changes(&mut current);
-        assert_eq!(current, [channel("key")].into());
+        assert_eq!(listeners.changes(&current).0, [channel("key")].into());
     }
 }

@@ -89,6 +89,10 @@ impl Driver for PostgresDriver {
         self.store.open().await
     }
 
+    fn can_keep(&self) -> bool {
+        self.store.can_keep()
+    }
+
     async fn shut_down(&self) {
         if self.config.commits.shut_down() {
             let [postgres, _] = Postgres::pair(&self.config);

@@ -3,9 +3,9 @@
 
 use std::{env, fs, io, path::PathBuf};
 
-use lock_core::Result;
+use lock_core::{Error, Result};
 
-use crate::{config::invalid, keys::Values};
+use crate::keys::Values;
 
 /// Adds the settings of the service that `values` name, if any.
 pub(super) fn read(values: &mut Values) -> Result<()> {
@@ -18,9 +18,8 @@ pub(super) fn read(values: &mut Values) -> Result<()> {
     for file in &files {
         let bytes = match fs::read(file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            bytes => {
-                bytes.map_err(|error| invalid(format!("the service file {file:?}: {error}")))?
-            }
+            bytes => bytes
+                .map_err(|error| Error::invalid(format!("the service file {file:?}: {error}")))?,
         };
         let text = String::from_utf8_lossy(&bytes);
         let Some(lines) = section(&text, &service) else { continue };
@@ -28,12 +27,14 @@ pub(super) fn read(values: &mut Values) -> Result<()> {
         for (number, line) in lines.into_iter().rev() {
             let (key, value) = line.split_once('=').unwrap_or_default();
             if !values.set_default(key.trim(), value.to_owned()) {
-                return Err(invalid(format!("line {number} of {file:?} is no setting of libpq")));
+                return Err(Error::invalid(format!(
+                    "line {number} of {file:?} is no setting of libpq"
+                )));
             }
         }
         return Ok(());
     }
-    Err(invalid(format!("the service {service:?} is in none of {files:?}")))
+    Err(Error::invalid(format!("the service {service:?} is in none of {files:?}")))
 }
 
 /// The lines that say something, with their numbers.

@@ -4,7 +4,6 @@
 use lock_core::{Error, ErrorKind, Result};
 
 use crate::{
-    config::invalid,
     protocol::{Table, malformed},
     statement::{Statement, Value},
     store::Database,
@@ -50,7 +49,7 @@ pub(super) async fn find(database: &dyn Database, table: &Table) -> Result<Optio
     let found: Vec<&[String; 3]> = found.iter().filter_map(|row| row.first_chunk()).collect();
     match found[..] {
         [] => Ok(None),
-        [[name, ..]] if name.contains('?') => Err(invalid(format!(
+        [[name, ..]] if name.contains('?') => Err(Error::invalid(format!(
             "the table is {name}, and a schema with `?` in its name cannot be used"
         ))),
         [[name, _, may_use]] if may_use == "t" => {
@@ -65,7 +64,7 @@ pub(super) async fn find(database: &dyn Database, table: &Table) -> Result<Optio
         }
         _ => {
             let names: Vec<&str> = found.iter().map(|[name, ..]| &**name).collect();
-            Err(invalid(format!(
+            Err(Error::invalid(format!(
                 "this database has the tables {}, whose users do not exclude each other; name one, as \
                  in table={}",
                 names.join(" and "),

@@ -48,7 +48,7 @@ impl Claim {
         if is_contested(&directory, own, others).map_err(failed)? {
             let message =
                 "the file has been replaced, and a client of the old one may still hold locks";
-            return Err(Error::new(ErrorKind::Unavailable, message));
+            return Err(Error::unavailable(message));
         }
         Ok(Self { path: path.to_owned(), identity, _directory: directory })
     }

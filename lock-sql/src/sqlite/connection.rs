@@ -20,7 +20,6 @@ use super::{
     location, read_only,
 };
 use crate::{
-    config::invalid,
     protocol::{Reply, Table},
     statement::{Statement, Value},
     store::{Database, Failure},
@@ -100,7 +99,7 @@ impl Config {
         let needed = path.parent().filter(|_| self.may_create).unwrap_or(path);
         fs::metadata(needed).map_err(|error| of_io(&format!("{needed:?}"), error))?;
         if path.is_dir() {
-            return Err(invalid(format!("{path:?} is a directory; name a file in it")));
+            return Err(Error::invalid(format!("{path:?} is a directory; name a file in it")));
         }
         Ok(())
     }

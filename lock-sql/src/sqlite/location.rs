@@ -9,10 +9,9 @@ use std::{
     path::{Component, Path},
 };
 
-use lock_core::Result;
+use lock_core::{Error, Result};
 
 use super::error::of_io;
-use crate::config::invalid;
 
 /// File systems that several hosts share. So may any of FUSE's that is not known to be local.
 const NETWORK: &[&str] = &[
@@ -30,7 +29,7 @@ pub(super) fn refuse_missing_slash(typed: &Path, absolute: &Path) -> Result<()> 
     let root = Path::new("/");
     if is_bare && root.join(folder).is_dir() && root.join(typed) != absolute {
         let typed = typed.display();
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "the path is relative, but looks absolute; write sqlite://./{typed} for this file, or \
              sqlite:///{typed} for the other"
         )));
@@ -44,7 +43,7 @@ pub(super) fn check(path: &Path) -> Result<()> {
     // A kernel without time namespaces has no such file.
     check_clock(&read("/proc/self/timens_offsets").unwrap_or_default())?;
     if fs::metadata(path).is_ok_and(|file| file.nlink() > 1) {
-        return Err(invalid(
+        return Err(Error::invalid(
             "the file has several hard links, and each would be a database of its own; remove the \
              others, or make them symbolic links",
         ));
@@ -57,7 +56,7 @@ pub(super) fn check(path: &Path) -> Result<()> {
 fn check_clock(offsets: &str) -> Result<()> {
     let monotonic = offsets.lines().find_map(|line| line.strip_prefix("monotonic"));
     if monotonic.is_some_and(|offset| offset.split_whitespace().any(|number| number != "0")) {
-        return Err(invalid(
+        return Err(Error::invalid(
             "this process is in a time namespace, so it would disagree with others on when a lock \
              expires; run it without a clock offset, or use a database server",
         ));
@@ -70,16 +69,16 @@ fn check_mount(real: &Path, mounts: &str) -> Result<()> {
     let path = real.to_string_lossy().replace('\\', "\\134").replace(' ', "\\040");
     let path = path.replace('\t', "\\011").replace('\n', "\\012");
     let mounts = mounts.lines().filter_map(|line| {
-        let (place, file_system) = line.split_once(" - ")?;
-        Some((place.split(' ').nth(4)?, file_system.split(' ').next()?))
+        let (mount, file_system) = line.split_once(" - ")?;
+        Some((mount.split(' ').nth(4)?, file_system.split(' ').next()?))
     });
     let above = mounts.filter(|(mount_point, _)| Path::new(&path).starts_with(mount_point));
     match above.max_by_key(|(mount_point, _)| mount_point.len()) {
-        Some((mount_point, _)) if mount_point == path => Err(invalid(
+        Some((mount_point, _)) if mount_point == path => Err(Error::invalid(
             "the file is mounted alone, so it would not share its log with the original; mount its \
              directory",
         )),
-        Some((mount_point, kind)) if is_shared(mount_point, kind) => Err(invalid(format!(
+        Some((mount_point, kind)) if is_shared(mount_point, kind) => Err(Error::invalid(format!(
             "the file is on {kind}, where SQLite cannot exclude other hosts; put it on a local disk, \
              or use a database server"
         ))),

@@ -16,7 +16,7 @@ use lock_core::{
 
 use self::connection::{Config, Sqlite};
 use crate::{
-    config::{invalid, table},
+    config::table,
     protocol::{Dialect, Table, raise_on_conflict, set_returning},
     recovery::{Description, Probe},
     statement::Statement,
@@ -67,18 +67,18 @@ impl Backend for SqliteBackend {
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
         if url.credentials().is_some() || url.tls().is_some() {
-            return Err(invalid("a file takes neither credentials nor TLS"));
+            return Err(Error::invalid("a file takes neither credentials nor TLS"));
         }
         let may_create = match (url.path().trim_start_matches('/'), url.setting("mode")) {
-            ("", _) => return Err(invalid("name a file, as in sqlite:///var/lib/locks.db")),
+            ("", _) => return Err(Error::invalid("name a file, as in sqlite:///var/lib/locks.db")),
             (":memory:", _) | (_, Some("memory")) => {
-                return Err(invalid(
+                return Err(Error::invalid(
                     "a database in memory would exclude nobody; name a file, or use memory://",
                 ));
             }
             (_, None | Some("rwc")) => true,
             (_, Some("rw")) => false,
-            _ => return Err(invalid("mode is rw or rwc, since a lock must write")),
+            _ => return Err(Error::invalid("mode is rw or rwc, since a lock must write")),
         };
         let begin = vec!["BEGIN IMMEDIATE".to_owned()];
         let table = Table { name: table(url, '"')?, dialect: &DIALECT, begin, search_path: None };

@@ -10,7 +10,7 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use lock_core::{Error, ErrorKind, Result};
+use lock_core::{Error, Result};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::OpenFlags;
 
@@ -50,7 +50,7 @@ pub(super) fn run(config: &Config, statements: &[Statement]) -> Result<Vec<Reply
             });
         }
     }
-    Err(Error::new(ErrorKind::Unavailable, "the file keeps changing while it is read").into())
+    Err(Error::unavailable("the file keeps changing while it is read").into())
 }
 
 /// The time of the last change, unless a process may be writing.

@@ -122,5 +122,7 @@ pub async fn releases_made_together_each_get_their_own_answer(kit: &Kit) {
     let failures: Vec<_> =
         answers.iter().map(|answer| answer.as_ref().err().map(|e| e.kind())).collect();
     assert_eq!(failures, [None, None, None, Some(ErrorKind::Lost), None, None]);
-    assert_eq!(client.list("").await.unwrap(), [""; 0]);
+    // The placeholder of the forced release is removed after the answer.
+    assert!(client.list("").await.unwrap().iter().all(|name| name == "d"));
+    assert!(soon(client.lock("d")).await.is_ok());
 }

@@ -74,7 +74,7 @@ pub async fn tokens_rise_from_one_client_to_the_next(kit: &Kit) {
     }
 }
 
-/// Otherwise the next renewal, which removes strays, would cover for a `leave` that does nothing.
+/// Otherwise a renewal that removes abandoned entries could cover for a leave that does nothing.
 pub async fn release_has_freed_the_name_when_it_returns(kit: &Kit) {
     let (client, other) = (kit.client("").await, kit.client("").await);
     for mode in [Mode::Exclusive, Mode::Shared, Mode::Permit { limit: 2 }] {

@@ -33,12 +33,12 @@ struct Model(Vec<Position>);
 impl Model {
     fn holders(&self) -> BTreeSet<usize> {
         let holds = |at: usize| {
-            let room = match self.0[at].mode {
+            let is_below_limit = match self.0[at].mode {
                 Mode::Shared => true,
                 Mode::Permit { limit } => at < limit as usize,
                 _ => at == 0,
             };
-            room && self.0[..at].iter().all(|ahead| ahead.mode != Mode::Exclusive)
+            is_below_limit && self.0[..at].iter().all(|ahead| ahead.mode != Mode::Exclusive)
         };
         (0..self.0.len()).filter(|at| holds(*at)).map(|at| self.0[at].requests[0]).collect()
     }

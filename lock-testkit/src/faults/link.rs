@@ -68,7 +68,7 @@ pub async fn far_client_is_not_starved_by_short_lived_near_ones(kit: &Kit) {
 /// With the short TTL, a stall could end the guards of a broken driver too.
 pub async fn guard_does_not_outlive_a_ttl_without_an_answer(kit: &Kit) {
     let mut holders = Vec::new();
-    for (name, outage) in ["cut", "frozen", "deaf"].into_iter().zip(OUTAGES) {
+    for (name, outage) in ["cut", "frozen", "no replies"].into_iter().zip(OUTAGES) {
         let (far, proxy) = kit.proxied();
         let holder = far.client("").await.lock(name).await.unwrap();
         outage(&proxy);
@@ -98,7 +98,7 @@ pub async fn waiter_whose_session_expired_is_never_granted(kit: &Kit) {
 }
 
 /// Each outage lasts until the client has run into it.
-pub async fn outage_costs_neither_lock_nor_place(kit: &Kit) {
+pub async fn outage_costs_neither_lock_nor_position(kit: &Kit) {
     let survive = async |outage: fn(&Proxy)| {
         let kit = kit.in_new_namespace();
         let (far, proxy) = kit.proxied();

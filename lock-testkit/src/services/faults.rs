@@ -106,7 +106,7 @@ pub async fn watcher_that_is_dropped_costs_nothing_more(kit: &Kit) {
 }
 
 /// Load balancers limit a connection's age, and drop idle ones without a word to either side.
-pub async fn balancer_that_ends_or_forgets_connections_costs_neither_lock_nor_place(kit: &Kit) {
+pub async fn balancer_that_ends_or_forgets_connections_costs_neither_lock_nor_position(kit: &Kit) {
     let ((far, proxy), other) = (kit.proxied(), kit.client("").await);
     let client = far.client("").await;
     let (holder, blocker) = (client.lock("held").await.unwrap(), other.lock("a").await.unwrap());

@@ -5,7 +5,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 
 use lock_core::{
     Options, Result, async_trait,
-    driver::{Driver, Engine, Entry, Place, Renewal, Roster, Session, Standing, Stored, parse_url},
+    driver::{Change, Driver, Engine, Entry, Op, Outcome, Queue, Renewal, Session, parse_url},
 };
 use lock_testkit::{
     Kit, Site,
@@ -40,7 +40,7 @@ macro_rules! catches {
             }
 
             #[test]
-            fn sound_twin_passes() {
+            fn sound_driver_passes() {
                 run(Defect::None, $test);
             }
         }
@@ -94,66 +94,24 @@ struct BrokenSession {
     defect: Defect,
 }
 
-impl BrokenSession {
-    fn sequence(&self, sound: u64) -> u64 {
-        if self.defect == Defect::SequenceFalls { (1 << 54) - sound } else { sound }
-    }
-
-    fn standing(&self, sound: Standing) -> Standing {
-        match sound {
-            Standing::Blocked(_) if self.defect == Defect::MissesWakeUps => {
-                Standing::Blocked(Box::pin(pending()))
-            }
-            _ => sound,
-        }
-    }
-}
-
 #[async_trait]
 impl Session for BrokenSession {
     fn ttl(&self) -> Duration {
         self.sound.ttl()
     }
 
-    async fn join(&self, entry: &Entry, record: &str) -> Result<(Place, Standing)> {
-        let (place, standing) = self.sound.join(entry, record).await?;
-        Ok((Place::new(self.sequence(place.sequence)), self.standing(standing)))
+    fn queue(self: Arc<Self>, name: Arc<str>) -> Box<dyn Queue> {
+        Box::new(BrokenQueue { sound: self.sound.clone().queue(name), defect: self.defect })
     }
 
-    async fn check(&self, entry: &Entry, place: Place) -> Result<Standing> {
-        Ok(self.standing(self.sound.check(entry, place).await?))
-    }
-
-    async fn amend(&self, entry: &Entry, place: Place, record: &str) -> Result<bool> {
-        self.sound.amend(entry, place, record).await
-    }
-
-    async fn leave(&self, entry: &Entry) -> Result<bool> {
+    async fn renew(&self, entries: &[Entry]) -> Result<Renewal> {
         match self.defect {
-            Defect::LeaveRemovesNothing => Ok(true),
-            _ => self.sound.leave(entry).await,
+            Defect::RenewsWithoutAsking => Ok(Renewal::default()),
+            Defect::IgnoresFailedRenewals => {
+                Ok(self.sound.renew(entries).await.unwrap_or_default())
+            }
+            _ => self.sound.renew(entries).await,
         }
-    }
-
-    async fn renew(&self, roster: &Roster) -> Result<Renewal> {
-        let unproven = Renewal::new(roster.taken_at());
-        match self.defect {
-            Defect::RenewsWithoutAsking => Ok(unproven),
-            Defect::IgnoresFailedRenewals => Ok(self.sound.renew(roster).await.unwrap_or(unproven)),
-            _ => self.sound.renew(roster).await,
-        }
-    }
-
-    async fn read(&self, name: &str) -> Result<Vec<Stored>> {
-        let mut queue = self.sound.read(name).await?;
-        for stored in &mut queue {
-            stored.sequence = self.sequence(stored.sequence);
-        }
-        Ok(queue)
-    }
-
-    async fn evict(&self, name: &str, stored: &Stored) -> Result<bool> {
-        self.sound.evict(name, stored).await
     }
 
     async fn names(&self, prefix: &str) -> Result<Vec<String>> {
@@ -162,5 +120,38 @@ impl Session for BrokenSession {
 
     async fn close(&self) -> Result<()> {
         self.sound.close().await
+    }
+}
+
+struct BrokenQueue {
+    sound: Box<dyn Queue>,
+    defect: Defect,
+}
+
+#[async_trait]
+impl Queue for BrokenQueue {
+    async fn apply(&mut self, ops: &[Op]) -> Vec<Result<Outcome>> {
+        if self.defect == Defect::LeaveRemovesNothing && matches!(ops, [Op::Leave(_)]) {
+            return vec![Ok(Outcome::Done)];
+        }
+        let mut outcomes = self.sound.apply(ops).await;
+        let invert = |sequence: &mut u64| *sequence = (1 << 54) - *sequence;
+        for outcome in outcomes.iter_mut().filter(|_| self.defect == Defect::SequenceFalls) {
+            match outcome {
+                Ok(Outcome::Joined(position, _)) => invert(&mut position.sequence),
+                Ok(Outcome::Queue(queue)) => {
+                    queue.iter_mut().for_each(|one| invert(&mut one.sequence))
+                }
+                _ => {}
+            }
+        }
+        outcomes
+    }
+
+    async fn changes(&mut self, waiting: &[Entry]) -> Change {
+        match self.defect {
+            Defect::MissesWakeUps => pending().await,
+            _ => self.sound.changes(waiting).await,
+        }
     }
 }

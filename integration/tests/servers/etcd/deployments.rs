@@ -42,17 +42,17 @@ fn key_is_used_again_unless_a_write_to_it_went_unanswered() {
 }
 
 #[test]
-fn stray_key_blocks_and_compaction_does_no_harm() {
+fn foreign_key_blocks_and_compaction_does_no_harm() {
     plain().run(async |kit| {
         let (servers, client) = (kit.servers(), kit.client("").await);
-        let stray = format!("{}/a/00000000000000ab-s/deeper", kit.namespace());
-        servers.cli(0, &["put", &stray, "lock-any/1 garbage"]);
+        let foreign = format!("{}/a/00000000000000ab-s/deeper", kit.namespace());
+        servers.cli(0, &["put", &foreign, "lock-any/1 garbage"]);
         servers.cli(0, &["put", &format!("{}/b", kit.namespace()), "no entry"]);
         let reader = queued(&client, Request::new("a").with_mode(Mode::Shared)).await;
         assert_eq!(client.inspect("a").await.unwrap().holders()[0].token(), None);
         assert_eq!(client.list("").await.unwrap(), ["a"]);
         servers.cli(0, &["compact", "4"]);
-        servers.cli(0, &["del", &stray]);
+        servers.cli(0, &["del", &foreign]);
         drop(granted(reader).await);
     });
 }

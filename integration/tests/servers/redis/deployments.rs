@@ -126,9 +126,9 @@ fn evicting_server_is_warned_of() {
 fn least_rights_suffice_and_waiters_poll_without_channels() {
     plain().run(async |kit| {
         cli(kit, &format!("ACL SETUSER app on >s3cret resetchannels &locks:* {RIGHTS}"));
-        cli(kit, &format!("ACL SETUSER deaf on >s3cret resetchannels {RIGHTS}"));
+        cli(kit, &format!("ACL SETUSER no-channels on >s3cret resetchannels {RIGHTS}"));
         let url = |user: &str| format!("redis://{user}:s3cret@{}", kit.servers().addresses()[0]);
-        assert!(warnings(&url("deaf")).await.contains("&locks:*"));
+        assert!(warnings(&url("no-channels")).await.contains("&locks:*"));
         // In the last pair the message is lost, as the holder may not publish it.
         let hand_over = async |(holding, waiting)| {
             let (one, other) = (
@@ -144,7 +144,8 @@ fn least_rights_suffice_and_waiters_poll_without_channels() {
             assert_eq!(one.list(&name).await.unwrap(), [&*name]);
             assert!(one.force_release(&name, next.token()).await.unwrap());
         };
-        join_all([("app", "app"), ("app", "deaf"), ("deaf", "app")].map(hand_over)).await;
+        join_all([("app", "app"), ("app", "no-channels"), ("no-channels", "app")].map(hand_over))
+            .await;
         let outside = kit.connect(url("app") + "?namespace=theirs").await.unwrap();
         assert_eq!(outside.lock("a").await.unwrap_err().kind(), ErrorKind::PermissionDenied);
     });

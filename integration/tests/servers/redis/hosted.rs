@@ -41,7 +41,7 @@ fn sharded_server_that_says_it_stands_alone_keeps_every_lock() {
         let url = format!("redis://{}?prefix=app:", proxy.address());
         works(kit, &url).await;
 
-        // After a streak, it is one of the small scripts that the server refuses first.
+        // The server also refuses a batch of releases, whose keys are in many slots.
         let client = kit.connect(url + "&ttl=1h").await.unwrap();
         let mut guards = Vec::new();
         for name in 0..100 {

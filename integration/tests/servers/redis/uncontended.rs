@@ -1,5 +1,4 @@
-//! The small scripts that a client turns to after a streak without contention, and all that they
-//! must leave to the whole protocol.
+//! The script's short path for exclusive entries, and all that it must leave to the whole protocol.
 
 use std::time::Duration;
 
@@ -15,25 +14,15 @@ fn run(test: impl AsyncFnOnce(&Kit)) {
     kit(Setup::new(Backend::Redis)).run(test);
 }
 
-async fn start_streak(client: &Client) {
-    for _ in 0..40 {
-        // A client with a short TTL may lose it.
-        let _ = client.lock("warm-up").await.unwrap().release().await;
-    }
-}
-
-/// A client whose next call tries the small scripts. Its renewals are too rare to help a test along.
-async fn on_a_streak(kit: &Kit) -> Client {
-    let client = kit.client("ttl=600s").await;
-    start_streak(&client).await;
-    assert!(cli(kit, "INFO memory").contains("number_of_cached_scripts:4"));
-    client
+/// A client whose renewals are too rare to help a test along.
+async fn quiet(kit: &Kit) -> Client {
+    kit.client("ttl=600s").await
 }
 
 #[test]
 fn holder_is_stored_as_in_layout_version_1() {
     run(async |kit| {
-        let client = on_a_streak(kit).await;
+        let client = quiet(kit).await;
         cli(kit, "SCRIPT FLUSH");
         let guard = client.acquire(Request::new("a").with_metadata("100%s")).await.unwrap();
         let (value, sequence) = (cli(kit, "GET NS:a"), i64::from(guard.token()) >> 8);
@@ -45,25 +34,22 @@ fn holder_is_stored_as_in_layout_version_1() {
         }
         guard.release().await.unwrap();
         assert_eq!(cli(kit, "EXISTS NS:a"), "0");
-        assert!(cli(kit, "INFO memory").contains("number_of_cached_scripts:2"));
     });
 }
 
 #[test]
 fn request_passes_no_holder_and_no_waiter() {
     run(async |kit| {
-        let (client, other) = (on_a_streak(kit).await, kit.client("ttl=600s").await);
+        let (client, other) = (quiet(kit).await, quiet(kit).await);
         let _holder = other.lock("a").await.unwrap();
         assert!(client.try_lock("a").await.unwrap().is_none());
 
         // As if the holder had expired, and the waiter had yet to notice.
         let waiter = queued(&other, Request::new("a")).await;
-        start_streak(&client).await;
         cli(kit, "DEL NS:a");
         assert!(client.try_lock("a").await.unwrap().is_none());
         assert!(granted(waiter).await.is_held());
 
-        start_streak(&client).await;
         cli(kit, "RPUSH NS:foreign x");
         assert!(client.try_lock("foreign").await.unwrap().is_none());
     });
@@ -72,7 +58,7 @@ fn request_passes_no_holder_and_no_waiter() {
 #[test]
 fn release_hands_over_and_watchers_are_told() {
     run(async |kit| {
-        let (client, other) = (on_a_streak(kit).await, kit.client("ttl=600s").await);
+        let (client, other) = (quiet(kit).await, quiet(kit).await);
         let guard = client.lock("a").await.unwrap();
         let waiter = queued(&other, Request::new("a")).await;
         guard.release().await.unwrap();
@@ -83,10 +69,8 @@ fn release_hands_over_and_watchers_are_told() {
         assert_eq!(holders().await, 0);
         // Each change comes while the watcher waits, so that only a message can tell it.
         let pause = || sleep(Duration::from_millis(100));
-        start_streak(&client).await;
         let (seen, guard) = tokio::join!(holders(), pause().then(|()| client.lock("b")));
         assert_eq!(seen, 1);
-        start_streak(&client).await;
         let (seen, released) = tokio::join!(holders(), pause().then(|()| guard.unwrap().release()));
         assert_eq!((seen, released.is_ok()), (0, true));
     });
@@ -95,7 +79,7 @@ fn release_hands_over_and_watchers_are_told() {
 #[test]
 fn release_leaves_the_next_holder_alone() {
     run(async |kit| {
-        let (client, other) = (on_a_streak(kit).await, kit.client("").await);
+        let (client, other) = (quiet(kit).await, kit.client("").await);
         let revoked = client.lock("a").await.unwrap();
         cli(kit, "DEL NS:a");
         let _next = other.lock("a").await.unwrap();
@@ -103,7 +87,6 @@ fn release_leaves_the_next_holder_alone() {
         shows(&other, "a", Some(1), 0).await;
 
         let replaced = client.lock("b").await.unwrap();
-        start_streak(&client).await;
         cli(kit, "DEL NS:b");
         cli(kit, "RPUSH NS:b x");
         assert_eq!(replaced.release().await.unwrap_err().kind(), ErrorKind::Lost);
@@ -114,9 +97,8 @@ fn release_leaves_the_next_holder_alone() {
 #[test]
 fn tokens_rise_while_the_servers_clock_is_behind_the_last_one() {
     run(async |kit| {
-        let client = on_a_streak(kit).await;
+        let client = quiet(kit).await;
         let ahead = (i64::from(client.lock("b").await.unwrap().token()) >> 8) + 3_600_000_000;
-        start_streak(&client).await;
         cli(kit, &format!("SET {{NS:a}}:counter {ahead}"));
         assert_eq!(i64::from(client.lock("a").await.unwrap().token()), (ahead + 1) << 8);
     });
@@ -125,7 +107,7 @@ fn tokens_rise_while_the_servers_clock_is_behind_the_last_one() {
 #[test]
 fn each_request_of_a_batch_gets_its_own_answer() {
     run(async |kit| {
-        let (client, other) = (on_a_streak(kit).await, kit.client("").await);
+        let (client, other) = (quiet(kit).await, kit.client("").await);
         let _holder = other.lock("taken").await.unwrap();
         // A request with metadata has an entry of its own, so a name can come twice in one batch.
         let ask = async |name| {
@@ -134,7 +116,6 @@ fn each_request_of_a_batch_gets_its_own_answer() {
         };
         for (names, busy) in [(["a", "b", "taken", "c"], 2), (["d", "twice", "e", "twice"], 3)] {
             let earlier = join_all(["x", "y", "z"].map(ask)).await;
-            start_streak(&client).await;
             drop(earlier);
             let answers = join_all(names.map(ask)).await;
             for (index, answer) in answers.iter().enumerate() {
@@ -152,7 +133,6 @@ fn request_that_lands_after_the_ttl_holds_nothing() {
     run(async |kit| {
         let (far, proxy) = kit.proxied();
         let (client, ttl) = (far.client("ttl=3s").await, Duration::from_secs(3));
-        start_streak(&client).await;
         proxy.freeze();
         client.lock_timeout("a", Duration::from_millis(100)).await.unwrap_err();
         sleep(ttl).await;

@@ -88,7 +88,7 @@ pub(super) async fn insert_that_stalls_gets_a_token_above_those_that_overtook_it
     let stalled =
         tokio::spawn(async move { slow.acquire(Request::new("a").with_metadata("slow")).await });
     eventually("the insert stalls", async || sql(kit, is_stalled) == "1").await;
-    // As if this holder had had many writes, so that the clock does not cover for the marks.
+    // As if this holder had had many writes, so that the clock does not cover for the floor rows.
     let overtaker = quick.acquire(Request::new("a").with_metadata("quick")).await.unwrap();
     sql(kit, "UPDATE lock_any SET version = version + 1000000000 WHERE name LIKE '%/locks/a'");
     let highest = quick.inspect("a").await.unwrap().holders()[0].token().unwrap();

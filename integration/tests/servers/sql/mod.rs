@@ -36,7 +36,7 @@ async fn names_used_once_and_dead_clients_leave_nothing(
     };
     stream::iter(0..names).for_each_concurrent(128, use_once).await;
     client.close().await.unwrap();
-    // The marks and SQLite's clock stay.
+    // The floor rows and SQLite's clock stay.
     let rows = || sql("SELECT count(*) FROM lock_any WHERE name > '%'");
     assert_eq!(rows(), "0");
 

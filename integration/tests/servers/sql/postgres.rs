@@ -211,6 +211,34 @@ fn waiter_listens_unless_it_is_behind_a_pooler() {
     }
 }
 
+/// A `LISTEN` is sent along with another request, and is undone if that fails.
+#[test]
+fn waiter_listens_although_its_first_attempt_fails() {
+    kit(setup().config("log_statement = all")).run(async |kit| {
+        let _holder = kit.client("").await.lock("a").await.unwrap();
+        sql(
+            kit,
+            "CREATE SEQUENCE attempts;
+             CREATE FUNCTION fail_once() RETURNS bool LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN
+                 IF current_query() LIKE '%LISTEN%' THEN
+                     IF nextval('attempts') = 1 THEN RAISE deadlock_detected; END IF;
+                 END IF;
+                 RETURN true;
+             END $$;
+             CREATE USER app PASSWORD 'secret';
+             GRANT ALL ON lock_any TO app;
+             ALTER TABLE lock_any ENABLE ROW LEVEL SECURITY;
+             CREATE POLICY meddle ON lock_any USING (fail_once())",
+        );
+        let url = kit.url("");
+        let (_, address) = url.split_once('@').unwrap();
+        let other = kit.connect(format!("postgres://app:secret@{address}")).await.unwrap();
+        let _waiter = queued(&other, Request::new("a")).await;
+        eventually("the waiter listens", async || shows_listen_for_a_key(&log_of(kit, 0))).await;
+        assert_eq!(sql(kit, "SELECT last_value > 1 FROM attempts"), "t");
+    });
+}
+
 #[test]
 fn waiter_listens_through_a_proxy_that_does_not_pool() {
     kit(setup().config("log_statement = all")).run(async |kit| {

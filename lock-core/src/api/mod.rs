@@ -1,0 +1,28 @@
+//! What a library sees: the traits, and the values that they take and return.
+
+mod acquire_all;
+pub(crate) mod duration;
+mod error;
+mod guard;
+mod health;
+mod lease;
+mod lock;
+mod loss;
+pub(crate) mod name;
+mod request;
+mod status;
+mod token;
+
+pub use duration::parse_duration;
+pub(crate) use error::Persistence;
+pub use error::{Error, ErrorKind, Result};
+pub use guard::{Guard, Release, Revoker};
+pub use health::Health;
+pub(crate) use lease::{FOREVER, Lease};
+pub(crate) use lock::watch_name;
+pub use lock::{DistributedLock, DistributedLockExt, LockAdmin};
+pub use loss::Loss;
+pub use request::{Fairness, Mode, Request};
+pub(crate) use request::{GRACE, validate_keep};
+pub use status::{Holder, Status};
+pub use token::Token;

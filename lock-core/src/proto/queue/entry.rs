@@ -1,0 +1,287 @@
+//! All that the client knows of one entry, and which operation it needs next.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::event::{Action, EntryKind, RequestId, SessionInfo, Terms, busy};
+use crate::{
+    api::{ErrorKind, Result, Token},
+    proto::{Entry, EntryId, Op, Progress, Record},
+    system::wall_clock,
+};
+
+/// How long an entry is handed on without word from the server. Past it an unfair entry leaves, and
+/// a fair one asks first, so that a holder that hung and was evicted hands nothing on.
+const HAND_OVER_TIME: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The server has not yet said whether the entry must wait.
+    Joining,
+    Waiting,
+    /// The server has granted it, and its keep must be written before a guard goes out.
+    Keeping,
+    Granted {
+        first_token: Token,
+        confirmed_at: Instant,
+    },
+    /// `is_retry`: a leave went unanswered. `has_guard`: the entry was revoked under a guard.
+    Leaving {
+        is_retry: bool,
+        has_guard: bool,
+    },
+    /// It has left, but may be on the server all the same, so the leave is repeated now and then.
+    Left {
+        since: Instant,
+    },
+}
+
+/// A caller that is answered once the server has heard that its request has gone.
+pub(super) enum PendingReply {
+    Release(RequestId),
+    Refusal(RequestId),
+}
+
+impl PendingReply {
+    pub(super) fn answer(self, outcome: &Result<()>) -> Action {
+        match (self, outcome) {
+            (Self::Release(request), _) => Action::Confirm { request, outcome: outcome.clone() },
+            (Self::Refusal(request), Err(error)) if error.kind() != ErrorKind::Lost => {
+                Action::Refuse { request, error: error.clone() }
+            }
+            (Self::Refusal(request), _) => Action::Refuse { request, error: busy() },
+        }
+    }
+}
+
+pub(super) struct LocalEntry {
+    /// The part that the driver sees.
+    pub(super) entry: Entry,
+    pub(super) kind: EntryKind,
+    pub(super) phase: Phase,
+    /// The requests still to be granted. Unfair ones stay with the queue.
+    pub(super) members: BTreeSet<RequestId>,
+    /// How many guards it has given out.
+    pub(super) turns: usize,
+    /// The request whose guard is out, and since when.
+    pub(super) holder: Option<(RequestId, Instant)>,
+    pub(super) pending: Vec<PendingReply>,
+    /// What the record on the server says.
+    pub(super) written: Progress,
+    /// What the last update said, and how many of `pending` its answer allows.
+    pub(super) sent: (Progress, usize),
+    pub(super) first_sent: Option<Instant>,
+    /// When it was last answered, or after a failure when to try again.
+    pub(super) not_before: Instant,
+    /// When to ask the server for its status.
+    pub(super) check_at: Option<Instant>,
+    /// When to write the time of the grant into its record.
+    pub(super) update_at: Option<Instant>,
+    pub(super) max_hold_at: Option<Instant>,
+}
+
+impl LocalEntry {
+    pub(super) fn new(entry: Entry, kind: EntryKind, now: Instant) -> Self {
+        Self {
+            entry,
+            kind,
+            phase: Phase::Joining,
+            members: BTreeSet::new(),
+            turns: 0,
+            holder: None,
+            pending: Vec::new(),
+            written: Progress::default(),
+            sent: (Progress::default(), 0),
+            first_sent: None,
+            not_before: now,
+            check_at: None,
+            update_at: None,
+            max_hold_at: None,
+        }
+    }
+
+    pub(super) fn is_live(&self) -> bool {
+        !matches!(self.phase, Phase::Leaving { .. } | Phase::Left { .. })
+    }
+
+    /// Whether the server has shown that the entry's members must wait.
+    pub(super) fn blocks_its_members(&self) -> bool {
+        matches!(self.phase, Phase::Waiting | Phase::Granted { .. })
+    }
+
+    /// The token of the next guard, if the entry may give one out now.
+    pub(super) fn next_token(&self, now: Instant) -> Option<Token> {
+        let Phase::Granted { first_token, confirmed_at } = self.phase else { return None };
+        let is_hand_over = self.turns > 0;
+        if self.holder.is_some() || is_hand_over && now - confirmed_at >= HAND_OVER_TIME {
+            return None;
+        }
+        Some(first_token.at_turn(u8::try_from(self.turns).ok()?))
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        if self.kind == EntryKind::Unfair {
+            return Progress::default();
+        }
+        let holders = usize::from(self.holder.is_some());
+        let small = |count: usize| u8::try_from(count).unwrap_or(u8::MAX);
+        Progress {
+            turn: small(self.turns - holders),
+            followers: Some(small((self.members.len() + holders).saturating_sub(1))),
+        }
+    }
+
+    /// When the record is to be written again. That write also proves that the entry exists, which
+    /// is what pending replies and a late hand-over wait for.
+    fn update_due(&self) -> Option<Instant> {
+        let awaits_proof = matches!(self.phase, Phase::Granted { .. }) && self.holder.is_none();
+        let is_urgent = awaits_proof || self.progress() != self.written || !self.pending.is_empty();
+        if is_urgent { Some(self.not_before) } else { self.update_at }
+    }
+
+    /// When the entry needs its next operation.
+    fn due(&self) -> Option<Instant> {
+        if !self.is_live() || self.entry.position.is_none() || self.phase == Phase::Keeping {
+            return Some(self.not_before);
+        }
+        let times = [self.check_at, self.update_due(), self.max_hold_at];
+        Some(times.into_iter().flatten().min()?.max(self.not_before))
+    }
+
+    /// The operation that is due.
+    pub(super) fn next_op(&mut self, session: &SessionInfo, now: Instant) -> Op {
+        let entry = self.entry.clone();
+        if !self.is_live() {
+            return if entry.lease.is_kept() { Op::Detach(entry) } else { Op::Leave(entry) };
+        }
+        if self.first_sent.is_none() {
+            (self.first_sent, self.written) = (Some(now), self.progress());
+        }
+        if entry.position.is_none() {
+            // Every attempt has the same progress, since any of them may be the one that lands.
+            return Op::Join(entry, self.record(self.written, session, now));
+        }
+        if self.phase == Phase::Keeping {
+            return Op::Keep(entry, self.record(self.written, session, now));
+        }
+        if self.check_at.is_some_and(|at| self.update_due().is_none_or(|update| at <= update)) {
+            return Op::Check(entry);
+        }
+        self.sent = (self.progress(), self.pending.len());
+        Op::Update(entry, self.record(self.progress(), session, now))
+    }
+
+    fn record(&self, progress: Progress, session: &SessionInfo, now: Instant) -> String {
+        let Terms { metadata, .. } = self.kind.terms();
+        let age = self.holder.map_or(Duration::ZERO, |(_, since)| now - since);
+        let record = Record {
+            progress,
+            client: &session.client,
+            since: wall_clock().checked_sub(age),
+            ttl: Some(session.ttl),
+            is_revoked: false,
+            metadata: metadata.as_deref(),
+        };
+        record.to_text()
+    }
+}
+
+/// A name's entries, oldest first. They are indexed, so that no event costs more with many holders.
+#[derive(Default)]
+pub(super) struct Entries {
+    /// Boxed, so that a name with one entry stays small.
+    by_id: BTreeMap<EntryId, Box<LocalEntry>>,
+    index: Index,
+}
+
+#[derive(Default)]
+struct Index {
+    due: BTreeSet<(Instant, EntryId)>,
+    /// Those that wait for news from the driver.
+    waiting: BTreeSet<EntryId>,
+    leaving: usize,
+    left: usize,
+}
+
+impl Index {
+    fn insert(&mut self, local: &LocalEntry) {
+        self.due.extend(local.due().map(|at| (at, local.entry.id)));
+        match local.phase {
+            Phase::Waiting if local.check_at.is_none() => drop(self.waiting.insert(local.entry.id)),
+            Phase::Leaving { .. } => self.leaving += 1,
+            Phase::Left { .. } => self.left += 1,
+            _ => {}
+        }
+    }
+
+    fn remove(&mut self, local: &LocalEntry) {
+        if let Some(at) = local.due() {
+            self.due.remove(&(at, local.entry.id));
+        }
+        match local.phase {
+            Phase::Waiting => drop(self.waiting.remove(&local.entry.id)),
+            Phase::Leaving { .. } => self.leaving -= 1,
+            Phase::Left { .. } => self.left -= 1,
+            _ => {}
+        }
+    }
+}
+
+impl Entries {
+    pub(super) fn get(&self, id: EntryId) -> Option<&LocalEntry> {
+        self.by_id.get(&id).map(Box::as_ref)
+    }
+
+    pub(super) fn iter(&self) -> impl DoubleEndedIterator<Item = &LocalEntry> {
+        self.by_id.values().map(Box::as_ref)
+    }
+
+    pub(super) fn ids(&self) -> Vec<EntryId> {
+        self.by_id.keys().copied().collect()
+    }
+
+    pub(super) fn insert(&mut self, local: LocalEntry) {
+        self.index.insert(&local);
+        self.by_id.insert(local.entry.id, Box::new(local));
+    }
+
+    pub(super) fn update<T>(
+        &mut self,
+        id: EntryId,
+        change: impl FnOnce(&mut LocalEntry) -> T,
+    ) -> Option<T> {
+        let local = self.by_id.get_mut(&id)?;
+        self.index.remove(local);
+        let output = change(local);
+        self.index.insert(local);
+        Some(output)
+    }
+
+    pub(super) fn remove(&mut self, id: EntryId) {
+        if let Some(local) = self.by_id.remove(&id) {
+            self.index.remove(&local);
+        }
+    }
+
+    /// The entries that need an operation, with its time, soonest first.
+    pub(super) fn due(&self) -> impl Iterator<Item = (Instant, EntryId)> {
+        self.index.due.iter().copied()
+    }
+
+    pub(super) fn waiting(&self) -> impl Iterator<Item = &LocalEntry> {
+        self.index.waiting.iter().filter_map(|id| self.get(*id))
+    }
+
+    pub(super) fn is_any_leaving(&self) -> bool {
+        self.index.leaving > 0
+    }
+
+    /// How many have not left yet.
+    pub(super) fn in_use(&self) -> usize {
+        self.by_id.len() - self.index.left
+    }
+}

@@ -1,0 +1,15 @@
+//! What differs from one run to the next: ids, the order of hash maps and of wake-ups, the wall clock
+//! and the timer thread. The unit tests build `simulated.rs` in place of this file, so that a run
+//! replays from its seed. For the same reason, every `select!` in this crate is `biased`.
+
+use std::time::SystemTime;
+
+pub(crate) use foldhash::{HashMap, HashSet};
+pub(crate) use futures_timer::Delay;
+/// It is not from a seeded generator, which a forked process would share with its parent.
+pub(crate) use getrandom::u64 as random_id;
+pub(crate) use tokio::sync::watch;
+
+pub(crate) fn wall_clock() -> SystemTime {
+    SystemTime::now()
+}
