@@ -81,7 +81,7 @@ async fn lengthen(link: &Connection, keep_key: &KeyValue, duration: Duration) ->
     Ok(moved)
 }
 
-/// A keep's lease id ends as the Raft term does in which it was granted.
+/// The low 16 bits of a keep's lease id are the Raft term at its grant.
 const TERM_BITS: i64 = 0xffff;
 
 pub(crate) async fn grant(link: &Connection, seconds: i64) -> Result<i64> {
