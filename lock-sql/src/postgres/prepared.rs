@@ -16,11 +16,12 @@ pub(super) struct Prepared(HashMap<String, String>);
 /// An expression that is `off` if the server sees the client's own connection, from `local` to `peer`.
 ///
 /// It then also turns sequential scans off. A plan is kept, and one that was made while the table was
-/// small would still read all of it once it has grown.
+/// small would still read all of it once it has grown. A catalog that must be scanned all the same then looks
+/// so costly that the server would compile the query, at a large cost in CPU. So that is turned off too.
 pub(super) fn probe(local: SocketAddr, peer: SocketAddr) -> String {
     format!(
         "CASE WHEN (host(inet_client_addr()), inet_client_port(), inet_server_port()) = ('{}', {}, {}) \
-         THEN set_config('enable_seqscan', 'off', false) END",
+         THEN greatest(set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false)) END",
         local.ip(),
         local.port(),
         peer.port()

@@ -87,6 +87,20 @@ fn deadlock_and_serialization_errors_are_retried() {
 }
 
 #[test]
+fn no_statement_is_compiled() {
+    kit(setup()).run(async |kit| {
+        let _guard = kit.client("").await.lock("a").await.unwrap();
+        let others = "backend_type = 'client backend' AND pid <> pg_backend_pid()";
+        let pids = sql(kit, &format!("SELECT pid FROM pg_stat_activity WHERE {others}"));
+        assert!(pids.lines().count() >= 2, "{pids}");
+        for pid in pids.lines() {
+            let libraries = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
+            assert!(!libraries.contains("llvmjit"));
+        }
+    });
+}
+
+#[test]
 fn replica_is_refused_or_skipped() {
     kit(setup()).run(async |kit| {
         let standby = Servers::start(Backend::Postgres);
