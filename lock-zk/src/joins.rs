@@ -79,7 +79,11 @@ impl Tree {
         let list = || self.list(zk, &entry.name);
         let Created { position, made_container, read } =
             self.create(zk, (entry, record), container_missing, list).await?;
-        Ok(Created { position, made_container, read: FirstLook::Listing(read?) })
+        Ok(Created {
+            position,
+            made_container,
+            read: read.map_or(FirstLook::Nothing, FirstLook::Listing),
+        })
     }
 
     /// Creates one entry's node, and finds out in the same round trip which container that is in.
@@ -88,7 +92,8 @@ impl Tree {
         let check = || zk.check_stat(&container);
         let Created { position, made_container, read } =
             self.create(zk, (&join.entry, &join.record), join.container_missing, check).await?;
-        let read = read?.map_or(FirstLook::Nothing, |stat| FirstLook::Container(stat.czxid));
+        let read =
+            read.ok().flatten().map_or(FirstLook::Nothing, |stat| FirstLook::Container(stat.czxid));
         Ok(Created { position, made_container, read })
     }
 

@@ -15,9 +15,11 @@ use futures_util::{
 };
 use lock_core::{
     Error, ErrorKind, Result,
-    driver::{Change, Entry, EntryId, EntryStatus, Op, Outcome, Position, Queue, util::Link},
+    driver::{
+        Change, Entry, EntryId, EntryStatus, Op, Outcome, Pause, Position, Queue, util::Link,
+    },
 };
-use tokio::sync::OnceCell;
+use tokio::{sync::OnceCell, time::Instant};
 use zookeeper_client::Client;
 
 use crate::{
@@ -93,13 +95,24 @@ impl Queue for ZkQueue {
             }));
             self.forget_if_left(op, &outcomes[index]);
         }
-        let indexes: Vec<_> = unknown.iter().map(|unknown| unknown.index).collect();
+        let positions: Vec<_> =
+            unknown.iter().map(|unknown| (unknown.index, unknown.position)).collect();
         let (server, found) = (self.session.server.clone(), &mut outcomes);
         if !unknown.is_empty()
             && let Err(error) =
                 server.request(|zk, link| self.find_statuses(zk, link, unknown, found)).await
         {
-            indexes.into_iter().for_each(|index| outcomes[index] = Err(error.clone()));
+            for (index, position) in positions {
+                outcomes[index] = match ops[index] {
+                    // A user who may not list can remove the node only by its position. The check that
+                    // follows at once brings the error.
+                    Op::Join(..) if error.kind() == ErrorKind::PermissionDenied => {
+                        let pause = Pause { until: Instant::now(), reason: error.to_string() };
+                        Ok(Outcome::Joined(position, EntryStatus::Paused(pause)))
+                    }
+                    _ => Err(error.clone()),
+                };
+            }
         }
         outcomes
     }

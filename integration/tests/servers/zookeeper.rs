@@ -142,6 +142,22 @@ fn foreign_nodes_block_or_are_ignored() {
 }
 
 #[test]
+fn user_who_may_not_list_a_queue_leaves_no_node_in_it() {
+    use zookeeper_client::{Acl, AuthId, Permission};
+    shared().run(async |kit| {
+        let (zk, client) = (raw(kit.servers()).await, kit.client("").await);
+        let container = format!("/{}/a", kit.namespace());
+        zk.mkdir(&container, &CreateMode::Persistent.with_acls(Acls::anyone_all())).await.unwrap();
+        let rights = Permission::CREATE | Permission::DELETE | Permission::ADMIN;
+        zk.set_acl(&container, &[Acl::new(rights, AuthId::anyone())], None).await.unwrap();
+        assert_eq!(client.lock("a").await.unwrap_err().kind(), ErrorKind::PermissionDenied);
+        zk.set_acl(&container, &Acls::anyone_all(), None).await.unwrap();
+        let other = kit.client("").await;
+        drop(lock_testkit::soon(other.lock("a")).await.unwrap());
+    });
+}
+
+#[test]
 fn digest_closes_the_nodes_to_strangers_under_a_chroot() {
     shared().run(async |kit| {
         let url = |credentials: &str| {
