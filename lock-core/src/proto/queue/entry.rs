@@ -72,8 +72,10 @@ pub(super) struct LocalEntry {
     pub(super) pending: Vec<PendingReply>,
     /// What the record on the server says.
     pub(super) written: Progress,
-    /// What the last update said, and how many of `pending` its answer allows.
-    pub(super) sent: (Progress, usize),
+    /// What the last update said.
+    pub(super) sent: Progress,
+    /// How many of `pending` were there when that update was sent, and so can go out on its answer.
+    pub(super) replies_covered: usize,
     pub(super) first_sent: Option<Instant>,
     /// When it was last answered, or after a failure when to try again.
     pub(super) not_before: Instant,
@@ -82,6 +84,8 @@ pub(super) struct LocalEntry {
     /// When to write the time of the grant into its record.
     pub(super) update_at: Option<Instant>,
     pub(super) max_hold_at: Option<Instant>,
+    /// Requests after this one were made when the entry had begun to leave.
+    pub(super) newest_request_at_leave: RequestId,
 }
 
 impl LocalEntry {
@@ -95,12 +99,14 @@ impl LocalEntry {
             holder: None,
             pending: Vec::new(),
             written: Progress::default(),
-            sent: (Progress::default(), 0),
+            sent: Progress::default(),
+            replies_covered: 0,
             first_sent: None,
             not_before: now,
             check_at: None,
             update_at: None,
             max_hold_at: None,
+            newest_request_at_leave: 0,
         }
     }
 
@@ -171,7 +177,7 @@ impl LocalEntry {
         if self.check_at.is_some_and(|at| self.update_due().is_none_or(|update| at <= update)) {
             return Op::Check(entry);
         }
-        self.sent = (self.progress(), self.pending.len());
+        (self.sent, self.replies_covered) = (self.progress(), self.pending.len());
         Op::Update(entry, self.record(self.progress(), session, now))
     }
 
@@ -203,7 +209,7 @@ struct Index {
     due: BTreeSet<(Instant, EntryId)>,
     /// Those that wait for news from the driver.
     waiting: BTreeSet<EntryId>,
-    leaving: usize,
+    leaving: BTreeSet<(RequestId, EntryId)>,
     left: usize,
 }
 
@@ -212,7 +218,9 @@ impl Index {
         self.due.extend(local.due().map(|at| (at, local.entry.id)));
         match local.phase {
             Phase::Waiting if local.check_at.is_none() => drop(self.waiting.insert(local.entry.id)),
-            Phase::Leaving { .. } => self.leaving += 1,
+            Phase::Leaving { .. } => {
+                drop(self.leaving.insert((local.newest_request_at_leave, local.entry.id)))
+            }
             Phase::Left { .. } => self.left += 1,
             _ => {}
         }
@@ -224,7 +232,9 @@ impl Index {
         }
         match local.phase {
             Phase::Waiting => drop(self.waiting.remove(&local.entry.id)),
-            Phase::Leaving { .. } => self.leaving -= 1,
+            Phase::Leaving { .. } => {
+                drop(self.leaving.remove(&(local.newest_request_at_leave, local.entry.id)))
+            }
             Phase::Left { .. } => self.left -= 1,
             _ => {}
         }
@@ -276,8 +286,8 @@ impl Entries {
         self.index.waiting.iter().filter_map(|id| self.get(*id))
     }
 
-    pub(super) fn is_any_leaving(&self) -> bool {
-        self.index.leaving > 0
+    pub(super) fn is_any_leaving_since_before(&self, request: RequestId) -> bool {
+        self.index.leaving.first().is_some_and(|(newest, _)| *newest < request)
     }
 
     /// How many have not left yet.

@@ -309,12 +309,13 @@ impl LocalQueue {
             (EntryStatus::Waiting, false) => {
                 self.entries.update(id, |local| local.phase = Phase::Waiting);
                 self.confirmed(id);
-                self.refuse_those_that_cannot_wait(id);
+                self.found_blocker(id);
             }
             (EntryStatus::Paused(pause), false) => {
                 // The pause may end sooner, or turn into a refusal.
                 let check_at = pause.until.min(self.now + renewal_interval(self.ttl));
                 self.entries.update(id, |local| local.check_at = Some(check_at));
+                self.confirmed(id);
             }
         }
     }
@@ -337,22 +338,26 @@ impl LocalQueue {
             local.max_hold_at = max_hold.map(|max_hold| local.entry.lease.cap(now, max_hold));
         });
         self.grant_next(id);
-        self.refuse_those_that_cannot_wait(id);
+        self.found_blocker(id);
     }
 
-    fn refuse_those_that_cannot_wait(&mut self, blocker: EntryId) {
+    fn found_blocker(&mut self, blocker: EntryId) {
         let has_members = self.entries.get(blocker).is_some_and(|local| !local.members.is_empty());
         if has_members || self.unfair_entry == Some(blocker) {
-            // Newest first. Requests in the backlog are refused because this entry's members wait, so
-            // those members must be refused last.
-            for request in mem::take(&mut self.requests.cannot_wait).into_iter().rev() {
-                self.refuse_if_blocked(request);
-            }
+            self.refuse_those_that_cannot_wait();
+        }
+    }
+
+    fn refuse_those_that_cannot_wait(&mut self) {
+        // Newest first. Requests in the backlog are refused because an entry's members wait, so those
+        // members must be refused last.
+        for request in mem::take(&mut self.requests.cannot_wait).into_iter().rev() {
+            self.refuse_if_blocked(request);
         }
     }
 
     fn updated(&mut self, id: EntryId) {
-        self.entries.update(id, |local| (local.written, local.update_at) = (local.sent.0, None));
+        self.entries.update(id, |local| (local.written, local.update_at) = (local.sent, None));
         self.confirmed(id);
     }
 
@@ -364,7 +369,7 @@ impl LocalQueue {
             {
                 *confirmed_at = self.now;
             }
-            let allowed = mem::take(&mut local.sent.1).min(local.pending.len());
+            let allowed = mem::take(&mut local.replies_covered).min(local.pending.len());
             local.pending.drain(..allowed).collect()
         });
         self.grant_next(id);
@@ -379,10 +384,10 @@ impl LocalQueue {
         self.entries.update(id, |local| match op {
             Op::Join(..) => local.entry.has_unanswered_join |= error.is_transient(),
             Op::Update(..) if checks_instead => {
-                (local.written, local.update_at) = (local.sent.0, None);
+                (local.written, local.update_at) = (local.sent, None);
                 (local.check_at, local.not_before) = (Some(self.now), self.now);
             }
-            Op::Update(..) => local.sent.1 = 0,
+            Op::Update(..) => local.replies_covered = 0,
             _ => {}
         });
         if !error.is_transient() && !checks_instead {
@@ -461,7 +466,11 @@ impl LocalQueue {
 impl LocalQueue {
     fn schedule_joins(&mut self) {
         let Some(kind) = self.next_kind_to_join() else {
-            self.join_at = None;
+            // A request that cannot wait has been counting on that join to show it a blocker.
+            if self.join_at.take().is_some() && self.is_full() {
+                self.refuse_those_that_cannot_wait();
+                self.schedule_joins();
+            }
             return;
         };
         // Behind an entry of ours that waits, a short delay costs nothing.
@@ -477,9 +486,9 @@ impl LocalQueue {
             return Some(EntryKind::Unfair);
         }
         let (first, kind) = self.requests.first_in_backlog()?;
-        // A request that cannot wait must not be refused because of our own entry that is leaving.
-        let awaits_leave =
-            self.entries.is_any_leaving() && self.requests.cannot_wait.contains(&first);
+        // A request that cannot wait must not be refused because of a release that came before it.
+        let awaits_leave = self.entries.is_any_leaving_since_before(first)
+            && self.requests.cannot_wait.contains(&first);
         let awaits_join = *kind == EntryKind::Fair && self.fair_phase() == Some(Phase::Joining);
         (!self.is_full() && !awaits_leave && !awaits_join).then(|| kind.clone())
     }
@@ -573,6 +582,7 @@ impl LocalQueue {
                 let has_guard = local.holder.take().is_some() && is_revoked;
                 local.phase = Phase::Leaving { is_retry: false, has_guard };
                 local.not_before = local.not_before.min(self.now);
+                local.newest_request_at_leave = self.requests.newest;
             }
             mem::take(&mut local.members)
         });

@@ -28,12 +28,15 @@ pub(super) struct Requests {
     pub(super) unfair: BTreeSet<RequestId>,
     /// Waiters that are to be refused as soon as the server shows a blocker.
     pub(super) cannot_wait: BTreeSet<RequestId>,
+    /// The last request that was made, whether or not it still waits.
+    pub(super) newest: RequestId,
 }
 
 impl Requests {
     pub(super) fn insert(&mut self, request: RequestId, kind: EntryKind) {
         let waiting = if kind == EntryKind::Unfair { &mut self.unfair } else { &mut self.backlog };
         waiting.insert(request);
+        self.newest = self.newest.max(request);
         self.waiters.insert(request, Waiter { kind, entry: None });
     }
 

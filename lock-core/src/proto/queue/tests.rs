@@ -353,3 +353,37 @@ fn crowd_moves_up_in_nearly_full_entries_while_the_lock_is_handed_on() {
     // Request 239 then holds the lock, and 16 of the entry's 256 still wait.
     assert_eq!((0..256).find(joins_after), Some(238));
 }
+
+#[test]
+fn attempt_is_refused_when_a_later_request_takes_its_slot_away() {
+    let mut player = play(&[]);
+    (0..255).for_each(|request| assert_eq!(player.play(&format!("fair {request}")), ""));
+    for (event, expected) in
+        [("send", "join e0"), ("answer waiting", ""), ("try 255", ""), ("fair 256", "")]
+    {
+        assert_eq!(player.play(event), expected, "at {event:?}");
+    }
+    assert!(!player.queue.is_waiting(255) && player.queue.is_waiting(256));
+}
+
+#[test]
+fn attempt_waits_only_for_the_releases_that_came_before_it() {
+    let mut player = play(&["shared 0 =>", "shared 1 =>", "send => join e0, join e1"]);
+    for event in ["answer granted granted", "release 0 0", "try-permit 2 9", "send", "release 1 1"]
+    {
+        player.play(event);
+    }
+    player.play("answer done");
+    assert_eq!(player.play("send"), "leave e1, join e2");
+}
+
+#[test]
+fn refusal_goes_out_when_a_full_server_shows_a_pause() {
+    let mut player = play(&["fair 0 =>", "fair 1 =>", "send => join e0", "answer waiting =>"]);
+    for event in ["timeout 1", "send", "answer full"] {
+        player.play(event);
+    }
+    assert_eq!(player.play("send"), "check e0");
+    assert!(player.play("answer paused").contains('1'));
+    assert_eq!(player.play("send"), "");
+}
