@@ -37,8 +37,9 @@ pub(crate) struct EtcdQueue {
 enum Sent {
     Answered(Outcome),
     Watching(Outcome, Watch, Arc<Link<Connection>>),
-    /// The entry's status is still to be found. So it is for a waiter's check, which needs no request.
+    /// The entry's status is still to be found.
     Joined(Joined),
+    /// A waiter's check, which the follower answers.
     Checking,
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct Dialect {
 }
 
 #[derive(Clone)]
-pub(crate) enum Op {
+pub(crate) enum RowOp {
     Read(String),
     /// The keys that start with `prefix`, in order from `from`, and at most `limit` of them.
     List {
@@ -67,7 +67,7 @@ pub(crate) enum Op {
 }
 
 #[derive(Clone)]
-pub(crate) enum Outcome {
+pub(crate) enum RowOutcome {
     Items(Vec<(String, Item)>),
     /// The row's version, or `None` if the condition did not hold.
     Swapped(Option<u64>),
@@ -97,7 +97,7 @@ impl Reply {
 /// The statements for a batch, and where the answer to each operation will be.
 pub(crate) struct Script<'a> {
     pub(crate) statements: Vec<Statement>,
-    ops: &'a [Op],
+    ops: &'a [RowOp],
     /// For each operation, the index of its statement.
     indexes: Vec<usize>,
     numbering: usize,
@@ -118,7 +118,7 @@ pub(crate) struct Table {
     pub(crate) search_path: Option<String>,
 }
 
-impl Op {
+impl RowOp {
     fn written_key(&self) -> Option<&str> {
         match self {
             Self::Insert { key, .. } | Self::Update { key, .. } | Self::Delete { key, .. } => {
@@ -137,7 +137,7 @@ impl Table {
         [create, format!("{} ('#0', 0, 0, '') {keep_existing}", self.insert())]
     }
 
-    pub(crate) fn script<'a>(&self, ops: &'a [Op], floor_row: u8, floor: u64) -> Script<'a> {
+    pub(crate) fn script<'a>(&self, ops: &'a [RowOp], floor_row: u8, floor: u64) -> Script<'a> {
         let mut script = Script {
             statements: Vec::new(),
             ops,
@@ -148,18 +148,18 @@ impl Table {
         if ops.iter().any(|op| op.written_key().is_some()) {
             self.add_transaction(&mut script, floor_row);
         }
-        let read = |op: &'a Op| if let Op::Read(key) = op { Some(&**key) } else { None };
+        let read = |op: &'a RowOp| if let RowOp::Read(key) = op { Some(&**key) } else { None };
         let reads = one_of(ops.iter().filter_map(read));
         let reading = reads.map(|keys| script.push(self.select(keys)));
         for (index, op) in ops.iter().enumerate() {
-            if let Op::List { prefix, from, limit } = op {
+            if let RowOp::List { prefix, from, limit } = op {
                 // `~` sorts after every byte that a key has.
                 let range = [Value::text(prefix.max(from)), Value::Text(format!("{prefix}~"))];
                 let order =
                     limit.map_or(String::new(), |rows| format!(" ORDER BY name LIMIT {rows}"));
                 let condition = Statement::new(format!("name >= ? AND name < ?{order}"), range);
                 script.indexes[index] = script.push(self.select(condition));
-            } else if let (Op::Read(_), Some(reading)) = (op, reading) {
+            } else if let (RowOp::Read(_), Some(reading)) = (op, reading) {
                 script.indexes[index] = reading;
             }
         }
@@ -179,14 +179,14 @@ impl Table {
         }
 
         let deleted =
-            |op: &Op| if let Op::Delete { version, .. } = op { Some(*version) } else { None };
+            |op: &RowOp| if let RowOp::Delete { version, .. } = op { Some(*version) } else { None };
         if let Some(version) = ops.iter().filter_map(deleted).max() {
             let raise = (dialect.raise_existing)(table);
             let sql = format!("{} ('#{floor_row}', ?, 0, 'mark') {raise}", self.insert());
             script.push(Statement::new(sql, [Value::Number(version), Value::Number(version)]));
         }
-        let inserts = ops.iter().filter(|op| matches!(op, Op::Insert { .. }));
-        if let Some(keys) = one_of(inserts.filter_map(Op::written_key)) {
+        let inserts = ops.iter().filter(|op| matches!(op, RowOp::Insert { .. }));
+        if let Some(keys) = one_of(inserts.filter_map(RowOp::written_key)) {
             // The clock keeps versions rising if the table is lost, or restored from a backup.
             let Dialect { greatest, now, .. } = dialect;
             let next = format!(
@@ -200,14 +200,14 @@ impl Table {
         script.push(Statement::plain("COMMIT"));
     }
 
-    fn write(&self, op: &Op, floor: u64) -> Option<Statement> {
+    fn write(&self, op: &RowOp, floor: u64) -> Option<Statement> {
         let (table, Dialect { now, keep_existing, .. }) = (&self.name, self.dialect);
         match op {
-            Op::Insert { key, value } => Some(Statement::new(
+            RowOp::Insert { key, value } => Some(Statement::new(
                 format!("{} (?, 0, {now}, ?) {keep_existing}", self.insert()),
                 [Value::text(key), Value::text(value)],
             )),
-            Op::Update { key, value, version } => Some(Statement::new(
+            RowOp::Update { key, value, version } => Some(Statement::new(
                 format!(
                     "UPDATE {table} SET version = ?, written = {now}, value = ? \
                      WHERE name = ? AND version = ?"
@@ -219,11 +219,11 @@ impl Table {
                     Value::Number(*version),
                 ],
             )),
-            Op::Delete { key, version } => Some(Statement::new(
+            RowOp::Delete { key, version } => Some(Statement::new(
                 format!("DELETE FROM {table} WHERE name = ? AND version = ?"),
                 [Value::text(key), Value::Number(*version)],
             )),
-            Op::Read(_) | Op::List { .. } => None,
+            RowOp::Read(_) | RowOp::List { .. } => None,
         }
     }
 
@@ -266,26 +266,30 @@ impl Script<'_> {
     }
 
     /// The outcome of each operation, from the reply to each statement.
-    pub(crate) fn outcomes(&self, replies: &[Reply]) -> Result<Vec<Outcome>> {
+    pub(crate) fn outcomes(&self, replies: &[Reply]) -> Result<Vec<RowOutcome>> {
         let mut read = HashMap::new();
-        let outcome = |(op, index): (&Op, &usize)| {
+        let outcome = |(op, index): (&RowOp, &usize)| {
             let reply = replies.get(*index)?;
             Some(match op {
-                Op::Read(key) => {
+                RowOp::Read(key) => {
                     if read.is_empty() {
                         read.extend(reply.rows.iter().filter_map(|row| Some((row.first()?, row))));
                     }
-                    Outcome::Items(
+                    RowOutcome::Items(
                         read.get(key).map(|row| item(row)).into_iter().collect::<Option<_>>()?,
                     )
                 }
-                Op::List { .. } => {
-                    Outcome::Items(reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?)
+                RowOp::List { .. } => RowOutcome::Items(
+                    reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?,
+                ),
+                _ if reply.affected == 0 => RowOutcome::Swapped(None),
+                RowOp::Insert { .. } => {
+                    RowOutcome::Swapped(Some(replies.get(self.numbering)?.number?))
                 }
-                _ if reply.affected == 0 => Outcome::Swapped(None),
-                Op::Insert { .. } => Outcome::Swapped(Some(replies.get(self.numbering)?.number?)),
-                Op::Update { version, .. } => Outcome::Swapped(Some(next(*version, self.floor))),
-                Op::Delete { version, .. } => Outcome::Swapped(Some(*version)),
+                RowOp::Update { version, .. } => {
+                    RowOutcome::Swapped(Some(next(*version, self.floor)))
+                }
+                RowOp::Delete { version, .. } => RowOutcome::Swapped(Some(*version)),
             })
         };
         self.ops.iter().zip(&self.indexes).map(outcome).collect::<Option<_>>().ok_or_else(malformed)

@@ -4,7 +4,7 @@ use lock_core::Result;
 use tokio::sync::OnceCell;
 
 use crate::{
-    protocol::{Op, Outcome, Table},
+    protocol::{RowOp, RowOutcome, Table},
     store::{Database, Failure},
 };
 
@@ -13,14 +13,14 @@ pub(crate) async fn run(
     database: &dyn Database,
     named: &Table,
     found: &OnceCell<Table>,
-    ops: &[Op],
-) -> Result<Vec<Outcome>> {
+    ops: &[RowOp],
+) -> Result<Vec<RowOutcome>> {
     if !found.initialized()
         && let Some(table) = database.find(named).await?
     {
         let _ = found.set(table);
     }
-    let nothing = vec![Outcome::Items(Vec::new()); ops.len()];
+    let nothing = vec![RowOutcome::Items(Vec::new()); ops.len()];
     let Some(table) = found.get() else { return Ok(nothing) };
     let script = table.script(ops, 0, 0);
     match database.run(&script.statements).await {

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    protocol::{Op, Outcome, Reply, Table, malformed, version_at},
+    protocol::{Reply, RowOp, RowOutcome, Table, malformed, version_at},
     statement::{Statement, Value},
     store::{Database, run_on_table},
 };
@@ -120,10 +120,10 @@ impl Recovery {
     }
 
     /// The statement that ends a script of `ops`, and the row that it looks for.
-    pub(crate) fn check(&self, table: &Table, ops: &[Op]) -> (Statement, Option<OwnRow>) {
+    pub(crate) fn check(&self, table: &Table, ops: &[RowOp]) -> (Statement, Option<OwnRow>) {
         let own_row = &mut self.state.lock().own_row;
         own_row.take_if(|own| {
-            ops.iter().any(|op| matches!(op, Op::Delete { key, .. } if *key == own.key))
+            ops.iter().any(|op| matches!(op, RowOp::Delete { key, .. } if *key == own.key))
         });
         let (name, Probe { stamp, is_read_only, is_sealed, one_row, .. }) =
             (&table.name, &table.dialect.probe);
@@ -141,7 +141,7 @@ impl Recovery {
         &self,
         database: &dyn Database,
         (reply, own_row): (&Reply, Option<&OwnRow>),
-        writes: (&[Op], &[Outcome]),
+        writes: (&[RowOp], &[RowOutcome]),
     ) -> Result<bool> {
         let (checked, state) = (Checked::parse(database, reply)?, &mut *self.state.lock());
         let is_unchanged = (checked.stamp, checked.marker) == (&state.stamp, &state.marker);
@@ -166,7 +166,7 @@ impl Recovery {
         &self,
         database: &Arc<dyn Database>,
         table: &Table,
-        writes: (&[Op], &[Outcome]),
+        writes: (&[RowOp], &[RowOutcome]),
     ) -> Result<()> {
         let _reviewing = self.reviewing.lock().await;
         let (probe, mut write) = (&table.dialect.probe, Vec::new());
@@ -300,10 +300,10 @@ impl<'a> Checked<'a> {
 
 /// The versions that queues have been given.
 fn queue_versions<'a>(
-    (ops, outcomes): (&'a [Op], &'a [Outcome]),
+    (ops, outcomes): (&'a [RowOp], &'a [RowOutcome]),
 ) -> impl Iterator<Item = u64> + 'a {
     ops.iter().zip(outcomes).filter_map(|write| match write {
-        (Op::Insert { key, .. } | Op::Update { key, .. }, Outcome::Swapped(version))
+        (RowOp::Insert { key, .. } | RowOp::Update { key, .. }, RowOutcome::Swapped(version))
             if key.contains("/locks/") =>
         {
             *version
@@ -315,16 +315,16 @@ fn queue_versions<'a>(
 /// Only its owner inserts a session's row.
 fn note_own_writes(
     own_row: &mut Option<OwnRow>,
-    (ops, outcomes): (&[Op], &[Outcome]),
+    (ops, outcomes): (&[RowOp], &[RowOutcome]),
     now: Duration,
 ) {
     for (op, outcome) in ops.iter().zip(outcomes) {
         let key = match op {
-            Op::Insert { key, .. } if key.contains("/sessions/") => key,
-            Op::Update { key, .. } if own_row.as_ref().is_some_and(|own| own.key == *key) => key,
+            RowOp::Insert { key, .. } if key.contains("/sessions/") => key,
+            RowOp::Update { key, .. } if own_row.as_ref().is_some_and(|own| own.key == *key) => key,
             _ => continue,
         };
-        if let Outcome::Swapped(Some(version)) = outcome {
+        if let RowOutcome::Swapped(Some(version)) = outcome {
             *own_row = Some(OwnRow { key: key.clone(), version: *version, written: now });
         }
     }

@@ -16,7 +16,7 @@ use lock_core::{
 use tokio::{sync::OnceCell, time::Instant};
 
 use crate::{
-    protocol::{FLOOR_ROWS, Op, Outcome, Reply, Table, malformed},
+    protocol::{FLOOR_ROWS, Reply, RowOp, RowOutcome, Table, malformed},
     read_only,
     recovery::Recovery,
     statement::Statement,
@@ -133,10 +133,10 @@ impl Session {
     async fn run(
         &self,
         database: &Arc<dyn Database>,
-        ops: &[Op],
+        ops: &[RowOp],
         floor_row: u8,
         renews: bool,
-    ) -> Result<Vec<Outcome>> {
+    ) -> Result<Vec<RowOutcome>> {
         if self.is_read_only {
             return Box::pin(read_only::run(&**database, &self.named, &self.table, ops)).await;
         }
@@ -147,7 +147,7 @@ impl Session {
             return script.outcomes(&run_on_table(&**database, table, &script.statements).await?);
         };
         let (check, own_row) = recovery.check(table, ops);
-        let may_show_a_grant = ops.iter().any(|op| !matches!(op, Op::Delete { .. }));
+        let may_show_a_grant = ops.iter().any(|op| !matches!(op, RowOp::Delete { .. }));
         script.statements.extend(may_show_a_grant.then_some(check));
         let replies = run_on_table(&**database, table, &script.statements).await?;
         let outcomes = script.outcomes(&replies)?;
@@ -166,14 +166,14 @@ impl Session {
 struct SqlStore {
     session: Arc<Session>,
     database: Arc<dyn Database>,
-    batcher: Batcher<Op, Outcome>,
+    batcher: Batcher<RowOp, RowOutcome>,
     renewals: Option<Arc<dyn Store>>,
 }
 
 impl SqlStore {
     fn new(session: &Arc<Session>, database: &Arc<dyn Database>, renews: bool) -> Self {
         let (sender, floor_row) = ((session.clone(), database.clone()), fastrand::u8(..FLOOR_ROWS));
-        let send = move |ops: Vec<Op>| {
+        let send = move |ops: Vec<RowOp>| {
             let (session, database) = sender.clone();
             async move {
                 Ok(session
@@ -188,13 +188,13 @@ impl SqlStore {
         Self { session: session.clone(), database: database.clone(), batcher, renewals: None }
     }
 
-    async fn items(&self, op: Op) -> Result<Vec<(String, Item)>> {
-        let Outcome::Items(items) = self.batcher.call(op).await? else { return Err(mismatch()) };
+    async fn items(&self, op: RowOp) -> Result<Vec<(String, Item)>> {
+        let RowOutcome::Items(items) = self.batcher.call(op).await? else { return Err(mismatch()) };
         Ok(items)
     }
 
-    async fn swap(&self, op: Op) -> Result<Option<u64>> {
-        let Outcome::Swapped(version) = self.batcher.call(op).await? else {
+    async fn swap(&self, op: RowOp) -> Result<Option<u64>> {
+        let RowOutcome::Swapped(version) = self.batcher.call(op).await? else {
             return Err(mismatch());
         };
         Ok(version)
@@ -260,7 +260,7 @@ fn number(version: &str) -> Result<u64> {
 #[async_trait]
 impl Store for SqlStore {
     async fn read(&self, key: &str) -> Result<Option<Item>> {
-        Ok(self.items(Op::Read(key.to_owned())).await?.pop().map(|(_, item)| item))
+        Ok(self.items(RowOp::Read(key.to_owned())).await?.pop().map(|(_, item)| item))
     }
 
     async fn write(
@@ -271,26 +271,27 @@ impl Store for SqlStore {
     ) -> Result<Option<String>> {
         let (key, value) = (key.to_owned(), value.to_owned());
         let op = match expected {
-            Some(version) => Op::Update { key, value, version: number(version)? },
-            None => Op::Insert { key, value },
+            Some(version) => RowOp::Update { key, value, version: number(version)? },
+            None => RowOp::Insert { key, value },
         };
         Ok(self.swap(op).await?.map(|version| version.to_string()))
     }
 
     async fn delete(&self, key: &str, expected: &str) -> Result<bool> {
         Ok(self
-            .swap(Op::Delete { key: key.to_owned(), version: number(expected)? })
+            .swap(RowOp::Delete { key: key.to_owned(), version: number(expected)? })
             .await?
             .is_some())
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>> {
-        self.items(Op::List { prefix: prefix.to_owned(), from: String::new(), limit: None }).await
+        self.items(RowOp::List { prefix: prefix.to_owned(), from: String::new(), limit: None })
+            .await
     }
 
     async fn list_page(&self, prefix: &str, from: &str, limit: usize) -> Result<Page> {
         let (prefix, from) = (prefix.to_owned(), from.to_owned());
-        let mut items = self.items(Op::List { prefix, from, limit: Some(limit + 1) }).await?;
+        let mut items = self.items(RowOp::List { prefix, from, limit: Some(limit + 1) }).await?;
         let next = if items.len() > limit { items.pop() } else { None };
         Ok(Page { items, next: next.map(|(key, _)| key).unwrap_or_default() })
     }

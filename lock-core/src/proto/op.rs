@@ -91,7 +91,8 @@ impl Position {
 pub enum Op {
     /// Adds the entry to the back of the queue, or finds it there. Answered with [`Outcome::Joined`].
     Join(Entry, String),
-    /// Asks whether an entry that has joined is granted. Answered with [`Outcome::Status`].
+    /// Asks whether an entry that has joined is granted. Answered with [`Outcome::Status`]. Where
+    /// entries expire one by one, as on Redis, it may also extend the entry.
     Check(Entry),
     /// Replaces the entry's record.
     Update(Entry, String),

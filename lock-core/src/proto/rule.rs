@@ -1,5 +1,5 @@
 //! The grant rule: an entry is granted when no exclusive entry is ahead of it, and fewer than its
-//! limit (1 if it is exclusive, none if it is shared).
+//! limit (1 if it is exclusive, unlimited if it is shared).
 //!
 //! Entries only ever join at the back, so an entry that is granted stays granted.
 

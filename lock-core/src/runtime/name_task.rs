@@ -79,24 +79,24 @@ impl NameTask {
 
     /// Keeps the server and the state machine in step, until nothing is left to do.
     async fn serve(&self, open: &OpenSession) {
-        let mut queue = open.session.clone().queue(self.escaped.clone());
+        let mut handle = open.session.clone().queue(self.escaped.clone());
         // A burst of new names goes to the server a few at a time. Otherwise every renewal would have
         // to cover them all, and releases would wait until the last had joined.
         let limits = open.limits(&self.escaped);
         let Some(admission) = self.unless_finished(limits.admission.acquire()).await else {
             return;
         };
-        self.send_batch(open, &mut *queue).await;
+        self.send_batch(open, &mut *handle).await;
         drop(admission);
         loop {
             let read =
-                |local: &mut LocalQueue| (local.next_send(), local.waiting(), local.is_finished());
+                |queue: &mut LocalQueue| (queue.next_send(), queue.waiting(), queue.is_finished());
             let Some((next_send, waiting, is_finished)) = self.with_queue(read) else { return };
             let news = async {
                 if !waiting.is_empty() {
-                    return Some(queue.changes(&waiting).await);
+                    return Some(handle.changes(&waiting).await);
                 }
-                queue.idle().await;
+                handle.idle().await;
                 if is_finished { None } else { pending().await }
             };
             // The driver's news comes first, so that a stream of batches cannot hide a grant.
@@ -109,23 +109,23 @@ impl NameTask {
                 () = until(next_send) => {}
                 () = self.woken.notified() => {}
             }
-            self.send_batch(open, &mut *queue).await;
+            self.send_batch(open, &mut *handle).await;
         }
     }
 
     /// Sends the operations that are due, if any.
-    async fn send_batch(&self, open: &OpenSession, queue: &mut dyn Queue) {
-        let next_send = self.with_queue(|local| local.next_send()).flatten();
+    async fn send_batch(&self, open: &OpenSession, handle: &mut dyn Queue) {
+        let next_send = self.with_queue(|queue| queue.next_send()).flatten();
         if next_send.is_none_or(|at| at > Instant::now()) {
             return;
         }
         let limits = open.limits(&self.escaped);
         let mut permit = limits.in_flight.acquire().await;
         let limit = 1 + limits.in_flight.available();
-        let ops = self.with_queue(|local| local.next_batch(&open.info, limit, Instant::now()));
+        let ops = self.with_queue(|queue| queue.next_batch(&open.info, limit, Instant::now()));
         let Some(ops) = ops.filter(|ops| !ops.is_empty()) else { return };
         permit.add(ops.len() - 1);
-        let outcomes = queue.apply(&ops).await;
+        let outcomes = handle.apply(&ops).await;
         for outcome in &outcomes {
             self.sessions.observe(open, outcome);
             if let Ok(Outcome::Joined(_, status) | Outcome::Status(status)) = outcome
@@ -146,14 +146,14 @@ impl NameTask {
                 output = &mut future => return Some(output),
                 () = self.woken.notified() => {}
             }
-            if self.with_queue(|local| local.is_finished())? {
+            if self.with_queue(|queue| queue.is_finished())? {
                 return None;
             }
         }
     }
 
     fn step(&self, event: Event) {
-        self.with_queue(|local| local.step(event, Instant::now()));
+        self.with_queue(|queue| queue.step(event, Instant::now()));
     }
 
     fn with_queue<T>(&self, f: impl FnOnce(&mut LocalQueue) -> T) -> Option<T> {

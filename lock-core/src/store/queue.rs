@@ -1,7 +1,7 @@
 //! One name's queue on a store. Each batch of operations is one compare-and-swap, and one poll serves
 //! all of the session's waiters.
 
-use std::{future::pending, iter, sync::Arc};
+use std::{future::pending, iter, ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use futures_util::{FutureExt, StreamExt, stream::BoxStream};
@@ -23,7 +23,7 @@ use crate::{
 
 /// One write can number 256 entries: these, a helped client's, and those of the write before.
 const OPS_PER_SWAP: usize = 64;
-/// A client that is further back lets hints pass, or every write would wake the whole queue.
+/// A client that is further back ignores hints, or every write would wake the whole queue.
 const NEAR: usize = 2;
 
 pub(super) struct StoreQueue {
@@ -35,8 +35,8 @@ pub(super) struct StoreQueue {
     own: HashMap<EntryId, (u64, bool)>,
     is_watched: bool,
     pace: Pace,
-    /// The next poll is at the first hint after the one instant, or else at the other.
-    next_poll: Option<(Instant, Instant)>,
+    /// The next poll is at the first hint within this time, or else at its end.
+    next_poll: Option<Range<Instant>>,
     hints: Option<BoxStream<'static, ()>>,
 }
 
@@ -191,11 +191,13 @@ impl StoreQueue {
         };
         let latest = if store.hints_are_complete() { now + RARE_POLL } else { paced };
         let latest = next_expiry.map_or(latest, |expiry| expiry.min(latest));
-        self.next_poll = Some((if is_near { now } else { paced.min(latest) }, latest));
+        self.next_poll = Some(if is_near { now } else { paced.min(latest) }..latest);
     }
 
     async fn until_next_poll(&mut self) {
-        let Some((earliest, latest)) = self.next_poll else { return pending().await };
+        let Some(Range { start: earliest, end: latest }) = self.next_poll else {
+            return pending().await;
+        };
         let hint = async {
             if earliest > Instant::now() {
                 sleep_until(earliest).await;

@@ -166,7 +166,7 @@ impl Master {
             link.close_if_unavailable(replies)?.into_iter().flatten().collect()
         };
         // A demoted master refuses writes for as long as we stay connected to it. In a cluster, a
-        // slot that moves is no reason to ask_for_renewal the others.
+        // slot that moves is no reason to close the connection.
         let must_reconnect = |error: &Error| {
             error.kind() == ErrorKind::Unavailable && !is_refusal(error) && !is_cluster
         };
