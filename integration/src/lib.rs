@@ -17,6 +17,10 @@ struct RunAJobOnce;
 struct LeaderElection;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/shards.md")]
+struct Shards;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/limit-concurrency.md")]
 struct LimitConcurrency;
 

@@ -1,17 +1,22 @@
 //! What a client logs and measures.
 
 use std::{
+    collections::HashMap,
     fs,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use lock_any::{DistributedLockExt, connect};
+use lock_any::{DistributedLock, DistributedLockExt, Job, MemoryLock, Request, connect};
 use lock_testkit::{Backend, Servers, Site, soon};
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
 
-/// Notes each use of a metric.
+/// Notes each use of a metric, and the values of the gauges.
 #[derive(Default)]
-struct Keys(Mutex<Vec<String>>);
+struct Keys(Mutex<Vec<String>>, Mutex<HashMap<String, Arc<AtomicU64>>>);
 
 impl Recorder for Keys {
     fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
@@ -23,8 +28,8 @@ impl Recorder for Keys {
         Counter::noop()
     }
 
-    fn register_gauge(&self, _: &Key, _: &Metadata<'_>) -> Gauge {
-        Gauge::noop()
+    fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
+        Gauge::from_arc(self.1.lock().unwrap().entry(key.to_string()).or_default().clone())
     }
 
     fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram {
@@ -74,4 +79,34 @@ async fn grant_loss_and_reconnect_are_logged_and_counted() {
         assert!(keys.contains(metric), "{metric} is missing from {keys}");
     }
     assert!(!keys.contains("roll"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn holders_waiters_and_scheduled_runs_are_counted_by_label() {
+    let (keys, locks) = (Keys::default(), MemoryLock::new());
+    let _measuring = metrics::set_default_local_recorder(&keys);
+    let gauge =
+        |key: &str| f64::from_bits(keys.1.lock().unwrap()[&format!("Key({key})")].load(Relaxed));
+    let gauges =
+        || ["holders", "waiters"].map(|what| gauge(&format!("lock_{what}, [label = order]")));
+    let request = Request::new("order/17").with_label("order");
+    let guard = locks.acquire(request.clone()).await.unwrap();
+    let mut waiter = locks.acquire(request);
+    assert!(futures_util::FutureExt::now_or_never(&mut waiter).is_none());
+    assert_eq!(gauges(), [1.0, 1.0]);
+    drop((waiter, guard));
+    assert_eq!(gauges(), [0.0, 0.0]);
+
+    let job = Job::new(locks, "report", "@every 1m".parse().unwrap()).with_retries(1);
+    let work = async |fire: lock_any::Fire| if fire.attempt() == 1 { Err("first") } else { Ok(()) };
+    assert!(tokio::time::timeout(Duration::from_secs(90), job.run(work)).await.is_err());
+    assert!(gauge("lock_job_last_success_timestamp_seconds, [job = report]") > 1e9);
+    let keys = keys.0.lock().unwrap().concat();
+    for metric in [
+        "lock_wait_seconds, [outcome = granted, label = order]",
+        "lock_job_runs_total, [job = report, outcome = failed]",
+        "lock_job_runs_total, [job = report, outcome = succeeded]",
+    ] {
+        assert!(keys.contains(metric), "{metric} is missing from {keys}");
+    }
 }

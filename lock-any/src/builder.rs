@@ -93,13 +93,13 @@ mod tests {
             .with_setting("options", odd)
             .build()
             .unwrap();
-        let (url, credentials) = (&config.url, config.url.credentials().unwrap());
+        let (url, credentials) = (&config.first.url, config.first.url.credentials().unwrap());
         assert_eq!(
             [&*credentials.user, &credentials.password, url.setting("options").unwrap()],
             [odd; 3]
         );
         assert_eq!(config.to_string(), "postgres://[::1]:1,/run/pg/d b");
-        assert_eq!(Config::builder("sqlite").with_path(odd).build().unwrap().url.path(), odd);
+        assert_eq!(Config::builder("sqlite").with_path(odd).build().unwrap().first.url.path(), odd);
         assert!(Config::builder("redis+cluster").with_host("a,b", None).build().is_err());
     }
 }

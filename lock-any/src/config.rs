@@ -2,7 +2,7 @@ use std::{env, fmt, str::FromStr};
 
 use lock_core::{
     Error, Options, Result,
-    driver::{Backend, Engine, LockUrl},
+    driver::{Backend, Engine, LockUrl, trim_url},
 };
 
 use crate::{backends, builder::ConfigBuilder, client::Client};
@@ -28,6 +28,8 @@ use crate::{backends, builder::ConfigBuilder, client::Client};
 /// [`Unavailable`](crate::ErrorKind::Unavailable). If it has just started or lost data, this waits
 /// for up to a TTL until it grants, and logs why.
 ///
+/// With two URLs, and white space between them, every lock is taken on both; see [`Both`](crate::Both).
+///
 /// # Cancel safety
 ///
 /// If the future is dropped, a session that it had opened is closed or expires.
@@ -50,14 +52,77 @@ pub async fn connect(url: &str) -> Result<Client> {
 #[derive(Clone)]
 pub struct Config {
     text: String,
+    pub(crate) first: Target,
+    second: Option<Target>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Target {
     backend: &'static dyn Backend,
     pub(crate) url: LockUrl,
 }
 
+impl Target {
+    fn parse(text: &str, options: Options) -> Result<Self> {
+        backends::parse(text, options).map(|(backend, url)| Self { backend, url })
+    }
+
+    fn connect_lazy(&self) -> Result<Engine> {
+        Engine::connect_lazy(self.backend, &self.url)
+    }
+
+    /// What says which locks it has.
+    fn location(&self) -> impl PartialEq {
+        let settings = ["prefix", "db", "table", "dbname"].map(|key| self.url.setting(key));
+        (self.url.to_string(), &self.url.settings().namespace, settings)
+    }
+}
+
+/// Splits `text` at the white space before a further URL. Other white space, as in a file name, is left.
+fn split_urls(text: &str) -> (&str, Option<&str>) {
+    let starts_url = |rest: &str| {
+        let (scheme, rest) =
+            rest.trim_start_matches(['"', '\'']).split_once(':').unwrap_or_default();
+        let is_word = scheme.bytes().all(|b| b.is_ascii_alphanumeric() || b"+-.".contains(&b));
+        match &*scheme.to_ascii_lowercase() {
+            // One of etcd's hosts may start so.
+            "" | "http" | "https" => false,
+            "sqlite" | "jdbc" => true,
+            _ => is_word && rest.starts_with("//"),
+        }
+    };
+    let second = text.split_whitespace().skip(1).find(|word| starts_url(word));
+    match second.map(|word| text.split_at(word.as_ptr().addr() - text.as_ptr().addr())) {
+        Some((first, second)) => (first, Some(second)),
+        None => (text, None),
+    }
+}
+
 impl Config {
     pub(crate) fn parse(text: String, options: Options) -> Result<Self> {
-        let (backend, url) = backends::parse(&text, options)?;
-        Ok(Self { text, backend, url })
+        // Quotes may be around the two together, or around each.
+        let whole =
+            Some(trim_url(&text)).filter(|inner| !inner.contains(['"', '\''])).unwrap_or(&text);
+        let (first, second) = split_urls(whole);
+        if second.is_some_and(|second| split_urls(second).1.is_some()) {
+            return Err(Error::invalid(
+                "there are three lock URLs; give one, or the old and the new",
+            ));
+        }
+        let first = Target::parse(first, options.clone())?;
+        let second = second.map(|second| Target::parse(second, options)).transpose()?;
+        if second.as_ref().is_some_and(|second| second.location() == first.location()) {
+            let message = format!(
+                "both lock URLs name {}, so every request would wait for itself",
+                first.url
+            );
+            return Err(Error::invalid(message));
+        }
+        Ok(Self { text, first, second })
+    }
+
+    pub(crate) fn urls_mut(&mut self) -> impl Iterator<Item = &mut LockUrl> {
+        [&mut self.first].into_iter().chain(&mut self.second).map(|target| &mut target.url)
     }
 
     /// Builds a configuration from its parts, which need no escaping.
@@ -99,7 +164,9 @@ impl Config {
     ///
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect(&self) -> Result<Client> {
-        Engine::connect_to(self.backend, &self.url).await.map(Client)
+        let client = self.connect_now().await?;
+        client.until_granting().await;
+        Ok(client)
     }
 
     /// As [`connect`](Self::connect), without the wait for a server that grants nothing yet.
@@ -108,7 +175,7 @@ impl Config {
     ///
     /// If the future is dropped, a session that it had opened is closed or expires.
     pub async fn connect_now(&self) -> Result<Client> {
-        Engine::connect_lazy(self.backend, &self.url)?.connected().await.map(Client)
+        self.connect_lazy()?.connected().await
     }
 
     /// Connects a client that can only `inspect`, `watch` and `list`. It needs only the right to read,
@@ -119,7 +186,7 @@ impl Config {
     /// Dropping the future has no effect.
     pub async fn connect_read_only(&self) -> Result<Client> {
         let mut config = self.clone();
-        config.url.make_read_only();
+        config.urls_mut().for_each(LockUrl::make_read_only);
         config.connect_now().await
     }
 
@@ -127,7 +194,8 @@ impl Config {
     /// needs a Tokio runtime, and connects in the background. Until then requests behave as in any
     /// outage, and [`Client::health`] tells.
     pub fn connect_lazy(&self) -> Result<Client> {
-        Engine::connect_lazy(self.backend, &self.url).map(Client)
+        let first = self.first.connect_lazy()?;
+        Ok(Client::new(first, self.second.as_ref().map(Target::connect_lazy).transpose()?))
     }
 }
 
@@ -141,13 +209,17 @@ impl FromStr for Config {
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.url.fmt(f)
+        self.first.url.fmt(f)?;
+        self.second.iter().try_for_each(|second| write!(f, " {}", second.url))
     }
 }
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Config").field(&format_args!("{self}")).field(self.url.settings()).finish()
+        f.debug_tuple("Config")
+            .field(&format_args!("{self}"))
+            .field(self.first.url.settings())
+            .finish()
     }
 }
 

@@ -17,8 +17,9 @@
 //! | `postgres`, `mysql`, `sqlite` | those drivers |
 //! | `k8s-standalone` | Kubernetes; use `k8s` instead if the program picks a version of `k8s-openapi` |
 //! | `tls` | TLS and mutual TLS, for the drivers that are enabled |
+//! | `cron` | `Job` and `Schedule` |
 //! | `serde` | `Deserialize` for [`Config`] |
-//! | `metrics` | wait time, hold time, losses and reconnects, through the `metrics` facade |
+//! | `metrics` | holders, waiters, times, losses and runs, through the `metrics` facade |
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
@@ -33,7 +34,10 @@ pub use builder::ConfigBuilder;
 pub use client::Client;
 pub use config::{Config, connect};
 pub use lock_core::{
-    DistributedLock, DistributedLockExt, Election, Error, ErrorKind, Fairness, Guard, Health,
-    Holder, LockAdmin, Loss, MemoryLock, MemoryServer, Mode, Options, Owner, Prefixed, Release,
-    Request, Result, Revoker, Status, Token, async_trait, parse_duration,
+    Assignments, Attempt, Begun, Both, DistributedLock, DistributedLockExt, Election, Error,
+    ErrorKind, Fairness, Guard, Health, Holder, LockAdmin, Loss, MemoryLock, MemoryServer, Mode,
+    Once, Options, Owner, Prefixed, Ran, Release, Request, Result, Revoker, Run, RunOutcome,
+    Shards, Status, Token, Waiter, async_trait, parse_duration,
 };
+#[cfg(feature = "cron")]
+pub use lock_core::{Fire, Fires, Job, JobOutput, Schedule};

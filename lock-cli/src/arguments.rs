@@ -2,7 +2,7 @@ use std::{env, ffi::OsString, time::Duration};
 
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
-use lock_any::{Mode, Request, Token};
+use lock_any::{Mode, Request, Schedule, Token};
 
 const EXIT_STATUS: &str = "\
 Exit status:
@@ -15,6 +15,14 @@ const EXIT_STATUS_OF_ACQUIRE: &str = "\
 Exit status:
   2    bad usage            69   server unreachable    70   other error
   75   lock busy (see -E)   77   permission denied";
+
+const SCHEDULES: &str = "\
+Schedules:
+  '0 2 * * *'                          as in a crontab, in UTC
+  'CRON_TZ=Europe/Berlin 0 2 * * *'    in a time zone
+  @hourly, @daily, '@every 90s'
+
+The command also gets LOCK_TIME and LOCK_ATTEMPT. On TERM, lockctl passes it on, waits and exits with 0.";
 
 /// flock for a fleet: run a command on one machine at a time
 #[derive(Parser)]
@@ -32,6 +40,16 @@ pub(crate) enum Action {
     /// Run a command while holding a lock
     #[command(after_help = EXIT_STATUS, args_override_self = true)]
     Run(Job),
+    /// Run a command on a schedule; each time runs on one of the hosts that run this line
+    #[command(after_help = SCHEDULES, args_override_self = true)]
+    Cron(Cron),
+    /// Show the runs of `cron` and `run --once` that are remembered
+    Runs {
+        name: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Take a lock for a time, print its token and exit
     #[command(after_help = EXIT_STATUS_OF_ACQUIRE)]
     Acquire {
@@ -58,7 +76,7 @@ pub(crate) enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// Show who holds a lock, and how many wait
+    /// Show who holds a lock, and who waits
     Status {
         name: String,
         /// Print JSON
@@ -129,7 +147,7 @@ pub(crate) struct Claim {
     permits: Option<u32>,
     /// Text for `status` to show
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    note: Option<String>,
+    pub(crate) note: Option<String>,
     /// Say on stderr how long it took to get the lock, or that it is taken
     #[arg(long)]
     pub(crate) verbose: bool,
@@ -148,7 +166,48 @@ pub(crate) struct Job {
     /// Keep the lock until this long after it was granted, even after lockctl has exited
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub(crate) keep_for: Option<Duration>,
-    /// End the command if it runs for longer than this, and exit with 124
+    /// Run the command once for this key; later calls run nothing, and exit as that run did
+    #[arg(long, value_name = "KEY", value_parser = name_to_take, conflicts_with_all = OTHER_HOLDS)]
+    pub(crate) once: Option<String>,
+    /// With --once: allow this many further attempts after one that failed or was interrupted
+    #[arg(long, value_name = "N", requires = "once")]
+    pub(crate) retries: Option<u32>,
+    /// With --once: remember the run for this long [default: 30d]
+    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "once")]
+    pub(crate) retention: Option<Duration>,
+    /// Run under the hold that `lockctl acquire` printed this token for, and end the command with it
+    #[arg(long, conflicts_with_all = OTHER_HOLDS, conflicts_with = "once")]
+    pub(crate) token: Option<Token>,
+    #[command(flatten)]
+    flock: FlockOptions,
+    #[command(flatten)]
+    pub(crate) program: Program,
+}
+
+const OTHER_HOLDS: [&str; 4] = ["shared", "permits", "min_hold", "keep_for"];
+
+#[derive(Args)]
+pub(crate) struct Cron {
+    /// Allow this many further attempts at a time whose run failed or was interrupted
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) retries: u32,
+    /// Remember each run for this long [default: 1500 periods, from 10m to 30d]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub(crate) retention: Option<Duration>,
+    /// When to run, in quotes
+    #[arg(value_parser = schedule)]
+    pub(crate) schedule: Schedule,
+    /// The lock
+    #[arg(value_parser = name_to_take)]
+    pub(crate) name: String,
+    #[command(flatten)]
+    pub(crate) program: Program,
+}
+
+/// What to run under the lock.
+#[derive(Args)]
+pub(crate) struct Program {
+    /// End the command if it runs for longer than this; its status is then 124
     #[arg(long, value_name = "DURATION", value_parser = above_zero)]
     pub(crate) max_hold: Option<Duration>,
     /// Run this with $SHELL, in place of a command
@@ -163,8 +222,6 @@ pub(crate) struct Job {
     /// The command, which gets LOCK_NAME and LOCK_TOKEN; no shell is involved
     #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
-    #[command(flatten)]
-    flock: FlockOptions,
 }
 
 /// The options of `flock` that are about its file descriptor.
@@ -192,28 +249,38 @@ impl Job {
             Err("--no-fork is not possible, as lockctl must stay to renew the lock")
         } else if self.flock.fcntl {
             Err("--fcntl is for files, and this lock is on a server")
-        } else if let Some(script) = &self.script {
-            let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
-            Ok(vec![shell.unwrap_or("/bin/sh".into()), "-c".into(), script.clone()])
-        } else if self.command.is_empty() {
-            Err(
+        } else {
+            self.program.command().ok_or(
                 "no command is given; to hold a lock without one, as `flock` does with a descriptor, use `lockctl acquire`",
             )
-        } else {
-            Ok(self.command.clone())
         }
     }
 }
 
+impl Program {
+    /// The program and its arguments, if there is one.
+    pub(crate) fn command(&self) -> Option<Vec<OsString>> {
+        let Some(script) = &self.script else {
+            return Some(self.command.clone()).filter(|command| !command.is_empty());
+        };
+        let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
+        Some(vec![shell.unwrap_or("/bin/sh".into()), "-c".into(), script.clone()])
+    }
+}
+
 impl Claim {
-    pub(crate) fn request(&self, keep_for: Option<Duration>) -> Request {
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.nonblock.then_some(Duration::ZERO).or(self.wait)
+    }
+
+    pub(crate) fn request(&self, timeout: Option<Duration>, keep_for: Option<Duration>) -> Request {
         let mode = match self.permits {
             Some(limit) => Mode::Permit { limit },
             None if self.shared => Mode::Shared,
             None => Mode::Exclusive,
         };
         let mut request = Request::new(&self.name).with_mode(mode);
-        if let Some(timeout) = self.nonblock.then_some(Duration::ZERO).or(self.wait) {
+        if let Some(timeout) = timeout {
             request = request.with_timeout(timeout);
         }
         if let Some(note) = &self.note {
@@ -239,6 +306,10 @@ fn duration(text: &str) -> Result<Duration, String> {
     lock_any::parse_duration(text).map_err(|error| error.to_string())
 }
 
+fn schedule(text: &str) -> Result<Schedule, String> {
+    text.parse().map_err(|error: lock_any::Error| crate::text::plain(&error.to_string()))
+}
+
 fn above_zero(text: &str) -> Result<Duration, String> {
     match duration(text) {
         Ok(Duration::ZERO) => Err("it would end the command as it starts".to_owned()),
@@ -251,8 +322,8 @@ fn name_to_take(text: &str) -> Result<String, &'static str> {
     let is_invisible = |c: char| c.is_whitespace() || c == '\u{feff}';
     if text.starts_with(is_invisible) || text.ends_with(is_invisible) {
         return Err(
-            "the name starts or ends with white space, which would make it another lock than the \
-             same name without; if it comes from a file, check that for CRLF line endings",
+            "it starts or ends with white space, which would make it another name than the \
+             same without; if it comes from a file, check that for CRLF line endings",
         );
     }
     Ok(text.to_owned())

@@ -13,6 +13,7 @@ mod doctor;
 mod failure;
 mod inspect;
 mod run;
+mod runs;
 mod runtime;
 mod text;
 
@@ -36,6 +37,10 @@ pub fn main() -> ExitCode {
     let config = || config(url.as_deref());
     let outcome = match action {
         Action::Run(job) => config().and_then(|config| run::run(&config, &job)),
+        Action::Cron(cron) => config().and_then(|config| run::cron(&config, &cron)),
+        Action::Runs { name, json } => {
+            look(config(), async |client| runs::show(client, &name, json).await)
+        }
         Action::Acquire { claim, keep_for } => {
             config().and_then(|config| run::acquire(&config, &claim, keep_for))
         }
@@ -73,7 +78,7 @@ fn config(url: Option<&str>) -> Result<Config, Failure> {
         Failure::usage("no server is given, and a lock without one would exclude nobody; use --url or set LOCK_URL")
     })?;
     let config: Config = url.parse()?;
-    if config.to_string() == "memory://" {
+    if config.to_string().split(' ').any(|url| url == "memory://") {
         return Err(Failure::usage(
             "memory:// lives inside one process, so it would exclude nobody; name a server, such as redis://localhost",
         ));

@@ -1,6 +1,10 @@
 //! Output. Names and notes come from other machines, so nothing in them may act on a terminal.
 
-use std::io::{self, Write};
+use std::{
+    fmt::Write as _,
+    io::{self, Write},
+    time::{Duration, SystemTime},
+};
 
 use unicode_width::UnicodeWidthStr;
 
@@ -20,6 +24,17 @@ pub(crate) fn plain(text: &str) -> String {
 
 pub(crate) fn json(value: &serde_json::Value) -> String {
     escaped(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c))) + "\n"
+}
+
+/// `None` past the year 9999, which only a broken record has.
+pub(crate) fn timestamp(time: SystemTime) -> Option<String> {
+    let mut text = String::new();
+    write!(text, "{}", humantime::format_rfc3339_millis(time)).ok().map(|()| text)
+}
+
+/// As one word, such as `1m30s`.
+pub(crate) fn duration(time: Duration) -> String {
+    humantime::format_duration(time).to_string().replace(' ', "")
 }
 
 pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {

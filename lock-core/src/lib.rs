@@ -46,13 +46,19 @@ mod simulation;
 
 pub use api::{
     DistributedLock, DistributedLockExt, Error, ErrorKind, Fairness, Guard, Health, Holder,
-    LockAdmin, Loss, Mode, Release, Request, Result, Revoker, Status, Token, parse_duration,
+    LockAdmin, Loss, Mode, Release, Request, Result, Revoker, Status, Token, Waiter,
+    parse_duration,
 };
 /// The attribute that an `impl DistributedLock` needs.
 pub use async_trait::async_trait;
 pub use config::Options;
 pub use memory::{MemoryLock, MemoryServer};
-pub use recipes::{Election, Owner, Prefixed};
+pub use recipes::{
+    Assignments, Attempt, Begun, Both, Election, Once, Owner, Prefixed, Ran, Run, RunOutcome,
+    Shards,
+};
+#[cfg(feature = "cron")]
+pub use recipes::{Fire, Fires, Job, JobOutput, Schedule};
 
 /// What a backend's author needs. Applications and libraries need nothing from here.
 ///

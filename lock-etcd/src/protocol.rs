@@ -12,12 +12,16 @@ use etcd_client::{
     Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, KvClient, LeaseClient, PutOptions,
     Txn, TxnOp, TxnOpResponse, TxnResponse,
 };
+use futures_util::future::try_join_all;
 use lock_core::{
     Mode, Result,
     driver::{Stored, util::label},
 };
 
-use crate::error::{classify, malformed};
+use crate::{
+    error::{classify, malformed},
+    keep,
+};
 
 /// The server's default limit.
 pub(crate) const OPS_PER_TXN: usize = 128;
@@ -242,22 +246,41 @@ pub(crate) fn reads(response: &TxnResponse) -> Vec<Vec<KeyValue>> {
     response.op_responses().into_iter().filter_map(read).collect()
 }
 
-/// An entry with a keep key is listed once, under the keep key's key.
-pub(crate) async fn read(mut kv: KvClient, prefix: &str) -> Result<Vec<Stored>> {
+/// An entry with a keep key is listed once, under the keep key.
+pub(crate) async fn read(
+    mut kv: KvClient,
+    leases: LeaseClient,
+    prefix: &str,
+) -> Result<Vec<Stored>> {
     let response = kv.get(prefix, Some(GetOptions::new().with_prefix())).await.map_err(classify)?;
-    let mut queue: Vec<Stored> = Vec::new();
+    // Each with the lease of its keep, if it has one.
+    let mut queue: Vec<(Stored, Option<i64>)> = Vec::new();
     // The keys come sorted, so a keep key follows its entry.
     for kv in response.kvs() {
         let key = String::from_utf8_lossy(kv.key()).into_owned();
         let mut stored =
             Stored::new(key, mode_of(prefix, kv.key()), sequence_of(kv), kv.value().to_vec());
         stored.version = kv.mod_revision();
+        let mut keep = None;
         if let Some(entry) = stored.key.strip_suffix(KEPT) {
-            queue.pop_if(|last| last.key == entry && last.sequence == stored.sequence);
-            stored.kept = kv.lease() >= FIRST_KEEP_LEASE;
+            let own =
+                queue.pop_if(|(last, _)| last.key == entry && last.sequence == stored.sequence);
+            stored.is_detached = own.is_none();
+            keep = Some(kv.lease()).filter(|lease| *lease >= FIRST_KEEP_LEASE);
         }
-        queue.push(stored);
+        queue.push((stored, keep));
     }
+    let with_time_left = |(mut stored, keep): (Stored, Option<i64>)| {
+        let mut leases = leases.clone();
+        async move {
+            if let Some(lease) = keep {
+                let left = leases.time_to_live(lease, None).await.map_err(keep::failure)?.ttl();
+                stored.keep_left = Some(Duration::from_secs(left.try_into().unwrap_or(0)));
+            }
+            Result::Ok(stored)
+        }
+    };
+    let mut queue = try_join_all(queue.into_iter().map(with_time_left)).await?;
     queue.sort_by_key(|stored| stored.sequence);
     Ok(queue)
 }

@@ -163,13 +163,15 @@ async fn send(session: &EtcdSession, prefix: &str, op: &Op, reads_queue: bool) -
         let (kv, root) = (link.kv(), &*session.config.root);
         let is_found = match op {
             Op::Read => {
-                return Ok(Sent::Answered(Outcome::Queue(protocol::read(kv, prefix).await?)));
+                return Ok(Sent::Answered(Outcome::Queue(
+                    protocol::read(kv, link.leases(), prefix).await?,
+                )));
             }
             Op::Watch => {
                 let watch =
                     link.watches.watch(prefix.into(), WatchOptions::new().with_prefix()).await;
                 return Ok(Sent::Watching(
-                    Outcome::Queue(protocol::read(kv, prefix).await?),
+                    Outcome::Queue(protocol::read(kv, link.leases(), prefix).await?),
                     watch,
                     link,
                 ));

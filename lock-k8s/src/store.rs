@@ -1,6 +1,6 @@
 //! The [`Store`] on Leases. A version is a `resourceVersion`, which is etcd's revision.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -148,6 +148,11 @@ impl Store for Leases {
 
     fn versions_rise(&self) -> bool {
         true
+    }
+
+    /// The `Date` header has whole seconds, and the API servers' clocks may differ by half of one.
+    fn clock_lag(&self) -> Duration {
+        Duration::from_millis(1500)
     }
 
     /// An object's annotations may have 256 KiB together.

@@ -348,7 +348,7 @@ local function allow_growth()
   call('HDEL', entries, '')
 end
 
--- Extends the entry and says where it stands. Given a record, it stores that too.
+-- Extends the entry and gives its status. Given a record, it stores that too.
 local function renew(id, record, value)
   local entry = load(id, value)
   if not entry or not (entry.in_lock or call('ZSCORE', queue, id)) then return nil end
@@ -460,12 +460,11 @@ local function extend(id, duration)
   return 1
 end
 
--- Returns id, sequence, mode, record and whether it is kept, for each entry.
+-- Returns id, sequence, mode, record and the time now, for each entry.
 local function read()
   local value, found = advance(occupant()), {}
   local function add(id, sequence, mode, record)
-    local kept = select(2, keep_of(record)) > now and '1' or ''
-    found[#found + 1] = { id, sequence, mode, record, kept }
+    found[#found + 1] = { id, sequence, mode, record, format('%.0f', now) }
   end
   if value and value ~= GROUP then
     local id, sequence, record = match(value, HOLDER_PATTERN)

@@ -245,15 +245,26 @@ pub(crate) fn number(reply: &Value) -> Result<u64> {
 pub(crate) fn stored(reply: Value) -> Result<Vec<Stored>> {
     let rows: Vec<Vec<Vec<u8>>> = redis::from_redis_value(reply).map_err(|_| malformed())?;
     let stored = |row: Vec<Vec<u8>>| {
-        let [id, sequence, mode, record, kept] =
-            <[_; 5]>::try_from(row).map_err(|_| malformed())?;
+        let [id, sequence, mode, record, now] = <[_; 5]>::try_from(row).map_err(|_| malformed())?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let sequence = text(&sequence).parse().unwrap_or(0);
         let mut stored = Stored::new(text(&id), label::parse_mode(&text(&mode)), sequence, record);
-        stored.kept = !kept.is_empty();
+        read_keep(&mut stored, Duration::from_millis(text(&now).parse().map_err(|_| malformed())?));
         Ok(stored)
     };
     let mut queue = rows.into_iter().map(stored).collect::<Result<Vec<_>>>()?;
     queue.sort_by_key(|stored| stored.sequence);
     Ok(queue)
+}
+
+/// Fills in what the script has noted of a keep, on the first line of the record.
+pub(crate) fn read_keep(stored: &mut Stored, now: Duration) {
+    let record = String::from_utf8_lossy(&stored.record);
+    let time = |key| {
+        let mut words = record.lines().next()?.split(' ');
+        words.find_map(|word| word.strip_prefix(key)?.parse().ok()).map(Duration::from_millis)
+    };
+    let until = time("keep=").or(time("kept=")).filter(|until| *until > now);
+    stored.keep_left = until.map(|until| until - now);
+    stored.is_detached = time("kept=").is_some() || time("live=").is_some_and(|live| live <= now);
 }

@@ -107,8 +107,11 @@ impl RedisQueue {
                 ids.push(id);
             }
         }
-        (!ids.is_empty())
-            .then(|| if are_granted { Change::Granted(ids) } else { Change::Check(ids) })
+        (!ids.is_empty()).then_some(if are_granted {
+            Change::Granted(ids)
+        } else {
+            Change::Check(ids)
+        })
     }
 
     /// The script publishes as it hands the key on, so its message is as good as its reply. Only a

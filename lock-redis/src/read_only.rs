@@ -10,7 +10,8 @@ use lock_core::{
 use redis::Value;
 
 use crate::{
-    config::Config, connection::Connection, error::classify, keys::ENTRIES, socket::query,
+    config::Config, connection::Connection, error::classify, keys::ENTRIES, protocol::read_keep,
+    socket::query,
 };
 
 const GROUP: &str = "lock-any/1 group";
@@ -41,6 +42,7 @@ pub(crate) async fn read(config: &Config, link: &Connection, name: &str) -> Resu
         .into_iter()
         .filter_map(|(id, value)| entry(text(&id), &text(&value), is_group, now));
     let mut queue: Vec<_> = holder.into_iter().chain(others).collect();
+    queue.iter_mut().for_each(|stored| read_keep(stored, now));
     queue.sort_by_key(|stored| stored.sequence);
     Ok(queue)
 }

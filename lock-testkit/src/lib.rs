@@ -212,8 +212,8 @@ macro_rules! faults_on {
     };
 }
 
-/// Expands to the tests of `watch` and kept holds, for a driver that implements
-/// `Session::keep`. The arguments are those of [`conformance!`], and `in_process` is not needed.
+/// Expands to the tests of `watch`, kept holds and the recipes, for a driver that can
+/// keep. The arguments are those of [`conformance!`], and `in_process` is not needed.
 #[macro_export]
 macro_rules! services {
     ($lock:ty, $site:expr) => {
@@ -230,6 +230,12 @@ macro_rules! services {
             force_release_ends_a_kept_hold_with_or_without_its_holder
             request_that_returns_no_guard_keeps_nothing
             absurd_keep_is_refused
+        );
+        $crate::tests!($lock, $site, services::recipes:
+            status_shows_keeps_and_waiters
+            one_of_many_callers_runs_a_key_and_the_rest_learn_how_it_ended
+            each_scheduled_time_runs_on_one_replica
+            shards_spread_over_those_who_are_there
         );
     };
 }

@@ -125,7 +125,8 @@ impl Tree {
 
 fn stored_keep(child: &Child, node: &str, keep: Keep) -> Stored {
     let mut stored = Stored::new(node.to_owned(), child.mode, keep.sequence, keep.record.into());
-    (stored.version, stored.kept) = (keep.version.into(), true);
+    (stored.version, stored.keep_left) = (keep.version.into(), Some(keep.left));
+    stored.is_detached = child.node.is_none();
     stored
 }
 

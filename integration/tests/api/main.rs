@@ -1,5 +1,6 @@
 //! Configuration, and what the types promise. Nothing here needs a server.
 
+mod recipes;
 mod urls;
 
 use lock_any::{

@@ -4,6 +4,11 @@ use lock_testkit::{Backend, Servers, Site};
 
 use crate::common::Any;
 
+/// Servers of its own, for a test with many clients.
+fn crowded(backend: Backend) -> Site {
+    Servers::start(backend).into()
+}
+
 /// The driver's protocol, while the server answers.
 macro_rules! contract {
     ($backend:ident) => {
@@ -30,6 +35,9 @@ macro_rules! long {
             use super::*;
 
             lock_testkit::engine!(Any, Site::shared(Backend::$backend));
+            lock_testkit::tests!(Any, crowded(Backend::$backend), services::recipes:
+                thousand_shards_spread_over_fifty_replicas
+            );
             $($($more)*)?
 
             mod expiry {
@@ -145,4 +153,28 @@ mod kubernetes {
     contract!(Kubernetes);
     faults!(Kubernetes);
     long!(Kubernetes);
+}
+
+/// A client with two URLs.
+mod both {
+    use lock_any::{Client, Result};
+    use lock_testkit::support::with_defaults;
+
+    use super::*;
+
+    struct OnTwo;
+
+    impl OnTwo {
+        async fn connect(new: &str) -> Result<Client> {
+            let (_, settings) = new.split_once('?').unwrap();
+            lock_any::connect(&format!("memory://?{settings} {}", with_defaults(new))).await
+        }
+    }
+
+    lock_testkit::tests!(OnTwo, Site::shared(Backend::Redis), services::recipes:
+        status_shows_keeps_and_waiters
+        one_of_many_callers_runs_a_key_and_the_rest_learn_how_it_ended
+        each_scheduled_time_runs_on_one_replica
+        shards_spread_over_those_who_are_there
+    );
 }

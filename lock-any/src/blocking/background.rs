@@ -8,7 +8,10 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt};
-use lock_core::{Error, ErrorKind, LockAdmin, Result, driver::Process};
+use lock_core::{
+    Error, ErrorKind, LockAdmin, Result,
+    driver::{LockUrl, Process},
+};
 use tokio::{
     runtime::{Builder, Handle},
     sync::oneshot,
@@ -29,7 +32,7 @@ impl Background {
     pub(super) fn start(config: &Config, lazily: bool) -> Result<Arc<Self>> {
         let (mut config, (started, outcome), (stop, stopped)) =
             (config.clone(), mpsc::channel(), oneshot::channel());
-        config.url.stay_on_runtime();
+        config.urls_mut().for_each(LockUrl::stay_on_runtime);
         let run = move || match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 runtime.block_on(async {

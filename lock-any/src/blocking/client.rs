@@ -112,8 +112,12 @@ impl Client {
 
     /// See [`DistributedLockExt::with_lock`]. Blocking work cannot be interrupted: if the lock is
     /// lost, `work` runs to its end, and only then is the result [`Lost`](ErrorKind::Lost).
-    pub fn with_lock<T>(&self, name: &str, work: impl FnOnce(Token) -> T) -> Result<T> {
-        let guard = self.lock(name)?;
+    pub fn with_lock<T>(
+        &self,
+        request: impl Into<Request>,
+        work: impl FnOnce(Token) -> T,
+    ) -> Result<T> {
+        let guard = self.acquire(request.into())?;
         let output = work(guard.token());
         match guard.release() {
             Err(error) if error.kind() == ErrorKind::Lost => Err(error),

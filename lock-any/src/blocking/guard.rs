@@ -35,6 +35,11 @@ impl Guard {
         self.guard.token()
     }
 
+    /// See [`crate::Guard::next_token`].
+    pub fn next_token(&self) -> Option<Token> {
+        self.guard.next_token()
+    }
+
     /// Whether the lock is still held. It does no I/O, so a loop may call it often.
     pub fn is_held(&self) -> bool {
         self.guard.is_held()

@@ -15,7 +15,15 @@ mod background;
 mod client;
 mod election;
 mod guard;
+#[cfg(feature = "cron")]
+mod job;
+mod once;
+mod shards;
 
 pub use client::{Client, connect};
 pub use election::Election;
 pub use guard::Guard;
+#[cfg(feature = "cron")]
+pub use job::Job;
+pub use once::Once;
+pub use shards::Shards;

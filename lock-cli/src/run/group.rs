@@ -1,6 +1,6 @@
 //! The command, in a process group of its own so that its children can be ended with it.
 
-use std::{ffi::OsString, time::Duration};
+use std::time::Duration;
 
 use lock_any::Guard;
 use nix::{
@@ -15,8 +15,8 @@ use tokio::{
 };
 
 use super::{
-    helper::Report, orphans, supervisor::Supervisor, terminal::Terminal, tree::Survivors,
-    witness::Witness,
+    helper::Report, orphans, supervisor::Supervisor, task::Task, terminal::Terminal,
+    tree::Survivors, witness::Witness,
 };
 use crate::{failure::Failure, text};
 
@@ -45,8 +45,8 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) fn start(command: &[OsString], guard: &Guard) -> Result<Self, Failure> {
-        let supervisor = Supervisor::start(command, guard)?;
+    pub(super) fn start(task: &Task, guard: &Guard) -> Result<Self, Failure> {
+        let supervisor = Supervisor::start(task, guard)?;
         Ok(Self {
             leader: supervisor.tree.group,
             terminal: Terminal::open(supervisor.tree.group),

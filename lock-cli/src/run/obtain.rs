@@ -2,23 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use lock_any::{Client, Config, DistributedLock, ErrorKind, Guard, LockAdmin, Request, Result};
+use lock_any::{Client, Config, ErrorKind, LockAdmin, Result};
 
 use super::{outcome::Outcome, progress, signals::Signals};
 use crate::{arguments::Claim, failure::Failure, text};
 
-/// Takes the lock that `claim` asks for, and gives it to `hold`.
-pub(super) async fn with_lock(
+/// Has `take` wait for the lock that `claim` asks for, with the time that is left, and gives it to `hold`.
+pub(super) async fn with_lock<G>(
     config: &Config,
     claim: &Claim,
-    request: Request,
     signals: &mut Signals,
-    hold: impl AsyncFnOnce(&Client, Guard, &mut Signals) -> Result<Outcome, Failure>,
+    take: impl AsyncFnOnce(&Client, Option<Duration>) -> Result<G>,
+    hold: impl AsyncFnOnce(&Client, G, &mut Signals) -> Result<Outcome, Failure>,
 ) -> Result<Outcome, Failure> {
     let started = Instant::now();
-    let (client, has_waited) = (config.connect_lazy()?, request.timeout() != Some(Duration::ZERO));
+    let (client, has_waited) = (config.connect_lazy()?, claim.timeout() != Some(Duration::ZERO));
     let granted = tokio::select! {
-        granted = acquire(&client, request, started) => Ok(granted),
+        granted = acquire(&client, take, claim.timeout(), started) => Ok(granted),
         signal = signals.interruption() => Err(signal),
         never = progress::show(&client, &claim.name) => match never {},
     };
@@ -66,9 +66,15 @@ pub(super) async fn with_lock(
 
 /// The timeout counts from `started`. If a server that grants nothing yet has used it up, there is still
 /// one attempt.
-async fn acquire(client: &Client, request: Request, started: Instant) -> Result<Guard> {
-    client.until_connected(request.timeout()).await?;
-    let Some(timeout) = request.timeout() else { return client.acquire(request).await };
-    client.until_granting().await;
-    client.acquire(request.with_timeout(timeout.saturating_sub(started.elapsed()))).await
+async fn acquire<G>(
+    client: &Client,
+    take: impl AsyncFnOnce(&Client, Option<Duration>) -> Result<G>,
+    timeout: Option<Duration>,
+    started: Instant,
+) -> Result<G> {
+    client.until_connected(timeout).await?;
+    if timeout.is_some() {
+        client.until_granting().await;
+    }
+    take(client, timeout.map(|timeout| timeout.saturating_sub(started.elapsed()))).await
 }

@@ -36,7 +36,7 @@ pub(super) async fn show(client: &Client, name: &str) -> Infallible {
 }
 
 /// For a log, which should stay empty while all is well.
-async fn report_failures(client: &Client, name: &str) -> Infallible {
+pub(super) async fn report_failures(client: &Client, name: &str) -> Infallible {
     loop {
         sleep(Duration::from_millis(500)).await;
         if let Some(failure) = client.last_failure() {

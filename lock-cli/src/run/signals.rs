@@ -14,6 +14,8 @@ const CAUGHT: [Signal; 11] = [
 pub(super) struct Signals {
     received: mpsc::UnboundedReceiver<(Signal, Instant)>,
     put_back: Option<(Signal, Instant)>,
+    /// The last signal from [`Self::next`] that asks a process to end.
+    pub(super) stop: Option<Signal>,
 }
 
 impl Signals {
@@ -30,7 +32,7 @@ impl Signals {
                 && sender.send((signal, Instant::now())).is_ok()
             {}
         });
-        Ok(Self { received, put_back: None })
+        Ok(Self { received, put_back: None, stop: None })
     }
 
     /// The next signal, and when it was received.
@@ -38,10 +40,13 @@ impl Signals {
         if let Some(signal) = self.put_back.take() {
             return signal;
         }
-        match self.received.recv().await {
-            Some(signal) => signal,
-            None => std::future::pending().await,
+        let Some((signal, received)) = self.received.recv().await else {
+            return std::future::pending().await;
+        };
+        if matches!(signal, SIGTERM | SIGINT | SIGHUP | SIGQUIT) && !is_ignored(signal) {
+            self.stop = Some(signal);
         }
+        (signal, received)
     }
 
     /// Has [`Self::next`] return this signal again.

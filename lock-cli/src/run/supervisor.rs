@@ -1,7 +1,6 @@
 //! `lockctl`'s side of the [supervisor](super::supervise).
 
 use std::{
-    ffi::OsString,
     io::{self, BufRead, BufReader, PipeWriter, Write},
     process::Child,
     thread,
@@ -17,6 +16,7 @@ use tokio::sync::mpsc;
 
 use super::{
     helper::{self, Report, helper, now},
+    task::Task,
     tree::{Survivors, Tree},
 };
 use crate::failure::Failure;
@@ -33,7 +33,7 @@ pub(super) struct Supervisor {
 
 impl Supervisor {
     /// Returns once the command is ready to be continued.
-    pub(super) fn start(command: &[OsString], guard: &Guard) -> Result<Self, Failure> {
+    pub(super) fn start(task: &Task, guard: &Guard) -> Result<Self, Failure> {
         let ((their_deadlines, deadlines), (reports, their_reports)) = (io::pipe()?, io::pipe()?);
         let mut supervisor = helper("__supervise")?;
         let passed = [
@@ -41,7 +41,12 @@ impl Supervisor {
             helper::pass(&mut supervisor, their_reports)?,
         ];
         supervisor.env("LOCK_NAME", guard.name()).env("LOCK_TOKEN", guard.token().to_string());
-        let process = supervisor.arg("--").args(command).spawn()?;
+        match guard.next_token() {
+            Some(token) => supervisor.env("LOCK_NEXT_TOKEN", token.to_string()),
+            None => supervisor.env_remove("LOCK_NEXT_TOKEN"),
+        };
+        let process =
+            supervisor.envs(task.variables.clone()).arg("--").args(&task.command).spawn()?;
         drop(passed);
 
         let mut lines =

@@ -3,6 +3,7 @@
 mod commands;
 mod endings;
 mod hosts;
+mod jobs;
 mod messages;
 mod psql;
 mod read_only;

@@ -12,12 +12,21 @@ pub(crate) async fn acquire_all<'a>(
     requests: Vec<Request>,
     timeout: Option<Duration>,
 ) -> Result<Vec<Guard>> {
-    let (start, requests) = (Instant::now(), one_per_name(requests)?);
+    acquire_in_order(|_, request| acquire(request), &one_per_name(requests)?, timeout).await
+}
+
+/// Returns a guard for each request. `acquire` also gets the request's index.
+pub(crate) async fn acquire_in_order<'a>(
+    acquire: impl Fn(usize, Request) -> BoxFuture<'a, Result<Guard>>,
+    requests: &[Request],
+    timeout: Option<Duration>,
+) -> Result<Vec<Guard>> {
+    let start = Instant::now();
     loop {
         let mut guards = Vec::with_capacity(requests.len());
-        for request in &requests {
+        for (index, request) in requests.iter().enumerate() {
             let granted = match with_time_left(request, start, timeout) {
-                Ok(request) => acquire(request).await,
+                Ok(request) => acquire(index, request).await,
                 Err(error) => Err(error),
             };
             let guard = match granted {
@@ -31,11 +40,11 @@ pub(crate) async fn acquire_all<'a>(
             };
             // A hold is kept only once the caller has them all.
             if request.keep_for.is_some() {
-                guard.set_kept(false);
+                guard.cancel_keep();
             }
             guards.push(guard);
         }
-        if confirm(&guards, &requests) {
+        if confirm(&guards, requests) {
             return Ok(guards);
         }
         // An early name was lost during the wait for a later one. Taking them all again is no use if
@@ -49,11 +58,11 @@ pub(crate) async fn acquire_all<'a>(
 /// Whether all are still held. If so, those that are to be kept are from now on.
 fn confirm(guards: &[Guard], requests: &[Request]) -> bool {
     let kept = || guards.iter().zip(requests).filter(|(_, request)| request.keep_for.is_some());
-    if guards.iter().all(Guard::is_held) && kept().all(|(guard, _)| guard.set_kept(true)) {
+    if guards.iter().all(Guard::is_held) && kept().all(|(guard, _)| guard.confirm_keep()) {
         return true;
     }
     for (guard, _) in kept() {
-        guard.set_kept(false);
+        guard.cancel_keep();
     }
     false
 }
@@ -95,8 +104,10 @@ fn merge(one: Request, other: Request) -> Request {
         timeout: shorter(one.timeout, other.timeout),
         fairness: one.fairness.or(other.fairness),
         metadata: one.metadata.or(other.metadata),
+        label: one.label.or(other.label),
         max_hold: shorter(one.max_hold, other.max_hold),
         keep_for: one.keep_for.max(other.keep_for),
+        leaves_unconfirmed_keep: false,
     }
 }
 

@@ -1,8 +1,10 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use futures_util::future::join;
+use tokio::time::Instant;
 
-use crate::api::{Lease, Loss, Mode, Result, Token};
+use crate::api::{FOREVER, Lease, Loss, Mode, Result, Token};
 
 /// What gives up the lock behind a [`Guard`], for wrappers and mocks that make their own.
 ///
@@ -18,6 +20,17 @@ pub trait Release: Send + Sync + 'static {
 
 impl Release for () {}
 
+/// What stands behind [`Guard::and`].
+struct Pair(Guard, Guard);
+
+#[async_trait]
+impl Release for Pair {
+    async fn release(self: Box<Self>) -> Result<()> {
+        let (first, second) = join(self.0.release(), self.1.release()).await;
+        first.and(second)
+    }
+}
+
 /// Ends a guard that [`Guard::new`] made. Dropping it leaves the guard as it is.
 #[derive(Clone, Debug)]
 pub struct Revoker(Arc<Lease>);
@@ -26,6 +39,12 @@ impl Revoker {
     /// Ends the guard with `loss`, unless it has ended already.
     pub fn end(&self, loss: Loss) {
         self.0.end(loss);
+    }
+
+    /// Gives the guard a deadline `time` from now, or moves that forward. At its deadline the guard ends
+    /// as [`Expired`](Loss::Expired). Make the first call before anything waits for the guard's end.
+    pub fn hold_for(&self, time: Duration) {
+        self.0.extend(Instant::now(), Instant::now() + time.min(FOREVER));
     }
 }
 
@@ -39,6 +58,7 @@ pub struct Guard {
     name: Arc<str>,
     mode: Mode,
     token: Token,
+    pub(crate) next_token: Option<Token>,
     lease: Arc<Lease>,
     release: Option<Box<dyn Release>>,
 }
@@ -67,13 +87,33 @@ impl Guard {
         lease: Arc<Lease>,
         release: impl Release,
     ) -> Self {
-        Self { name, mode, token, lease, release: Some(Box::new(release)) }
+        Self { name, mode, token, next_token: None, lease, release: Some(Box::new(release)) }
     }
 
     /// Makes a guard for a wrapper. It has this guard's name, token and deadline, and ends when
     /// this one does. Releasing it runs `release`, and leaves this guard held.
     pub fn child(&self, mode: Mode, release: impl Release) -> Self {
-        Self::on_lease(self.name.clone(), mode, self.token, self.lease.child(), release)
+        let (name, lease) = (self.name.clone(), self.lease.child());
+        let mut child = Self::on_lease(name, mode, self.token, lease, release);
+        child.next_token = self.next_token;
+        child
+    }
+
+    /// One guard for two locks. It has this guard's name and token, ends when either does, and
+    /// releases both.
+    pub fn and(self, other: Self) -> Self {
+        let (name, mode, token, next_token) =
+            (self.name.clone(), self.mode, self.token, self.next_token);
+        let lease = self.lease.child_with(&other.lease);
+        let mut both = Self::on_lease(name, mode, token, lease, Pair(self, other));
+        both.next_token = next_token;
+        both
+    }
+
+    /// Takes back the request's [`keep_for`](crate::Request::with_keep_for), so that the name is free
+    /// once this guard has been released. If the guard has been lost, the keep may stay.
+    pub fn cancel_keep(&self) {
+        self.lease.cancel_keep();
     }
 
     /// Changes the name that the guard reports, for a wrapper that renames requests.
@@ -82,9 +122,9 @@ impl Guard {
         self
     }
 
-    /// Sets whether a hold that was asked for with `keep_for` outlasts this guard.
-    pub(crate) fn set_kept(&self, kept: bool) -> bool {
-        self.lease.set_kept(kept)
+    /// Undoes [`Self::cancel_keep`]. Returns false if the guard has ended.
+    pub(crate) fn confirm_keep(&self) -> bool {
+        self.lease.confirm_keep()
     }
 
     pub(crate) fn is_past_max_hold(&self) -> bool {
@@ -104,6 +144,11 @@ impl Guard {
     /// The fencing token of this grant.
     pub fn token(&self) -> Token {
         self.token
+    }
+
+    /// On a client with two URLs, the token of the second backend. [`token`](Self::token) is the first's.
+    pub fn next_token(&self) -> Option<Token> {
+        self.next_token
     }
 
     /// Whether the lock is still held. It reads the clock and does no I/O; once false, it stays so.

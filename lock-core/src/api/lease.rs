@@ -23,6 +23,8 @@ type Extension = dyn Fn() -> Option<Instant> + Send + Sync;
 #[derive(Default)]
 pub(crate) struct Lease {
     parent: Option<Arc<Lease>>,
+    /// For a guard that stands for two.
+    second_parent: Option<Arc<Lease>>,
     /// Asked for a later deadline just before the lease would expire.
     last_extension: Option<Box<Extension>>,
     process: Process,
@@ -89,6 +91,16 @@ impl Lease {
     pub(crate) fn child(self: &Arc<Self>) -> Arc<Self> {
         Arc::new(Self {
             parent: Some(self.clone()),
+            process: self.process.clone(),
+            ..Self::default()
+        })
+    }
+
+    /// A lease that ends with either.
+    pub(crate) fn child_with(self: &Arc<Self>, other: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self {
+            parent: Some(self.clone()),
+            second_parent: Some(other.clone()),
             process: self.process.clone(),
             ..Self::default()
         })
@@ -162,11 +174,18 @@ impl Lease {
         caps.any(|cap| Instant::now() >= cap)
     }
 
-    /// Sets whether a guard's hold outlasts it, here and up to its entry. Returns false if the guard
+    /// Has a guard's hold outlast it, here and up to its entry. Returns false if the guard
     /// has ended: the entry may be leaving by then, so it is too late.
-    pub(crate) fn set_kept(&self, kept: bool) -> bool {
+    pub(crate) fn confirm_keep(&self) -> bool {
         let mut below_session = self.lineage().filter(|lease| lease.parent.is_some());
-        below_session.all(|lease| lease.update(|state| state.kept = kept).is_none())
+        below_session.all(|lease| lease.update(|state| state.kept = true).is_none())
+    }
+
+    /// Takes [`Self::confirm_keep`] back, for every entry above that has not begun to leave.
+    pub(crate) fn cancel_keep(&self) {
+        for lease in self.lineage() {
+            lease.update(|state| state.kept = false);
+        }
     }
 
     pub(crate) fn is_kept(&self) -> bool {
@@ -253,8 +272,13 @@ impl Lease {
         self.lineage().filter_map(|lease| lease.state.lock().deadline()).min()
     }
 
+    /// This lease, and all above it.
     fn lineage(&self) -> impl Iterator<Item = &Self> {
-        iter::successors(Some(self), |lease| lease.parent.as_deref())
+        let mut branches = Vec::new();
+        iter::successors(Some(self), move |lease| {
+            branches.extend(lease.second_parent.as_deref());
+            lease.parent.as_deref().or_else(|| branches.pop())
+        })
     }
 
     /// Applies `change` if the lease is alive, and else returns why not. The clock is read under
@@ -263,7 +287,8 @@ impl Lease {
         if self.process.is_forked() {
             return Some(Loss::Closed);
         }
-        let inherited = self.parent.as_ref().and_then(|parent| parent.loss());
+        let inherited =
+            self.parent.iter().chain(&self.second_parent).find_map(|parent| parent.loss());
         let mut state = self.state.lock();
         if state.loss.is_some() {
             return state.loss;

@@ -1,7 +1,7 @@
 use std::{fmt::Debug, ops::Deref, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::{Stream, stream};
+use futures_util::{Stream, StreamExt, stream};
 use tokio::time::sleep;
 
 use super::acquire_all::acquire_all;
@@ -52,6 +52,12 @@ pub trait DistributedLock: Debug + Send + Sync + 'static {
             }
             sleep(POLL_INTERVAL).await;
         }
+    }
+
+    /// The same lock as a [`LockAdmin`], if it is one. [`Prefixed`](crate::Prefixed) and
+    /// [`Once::runs`](crate::Once::runs) need it, so a wrapper should forward it.
+    fn as_admin(&self) -> Option<&dyn LockAdmin> {
+        None
     }
 }
 
@@ -113,6 +119,10 @@ macro_rules! forward_through {
 
             async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
                 (**self).next_status(name, seen).await
+            }
+
+            fn as_admin(&self) -> Option<&dyn LockAdmin> {
+                (**self).as_admin()
             }
         }
 
@@ -264,7 +274,8 @@ pub trait DistributedLockExt: DistributedLock {
         watch_name(self, name)
     }
 
-    /// Locks `name`, runs `work` with the fencing token, and releases the lock.
+    /// Takes a lock, runs `work` with the fencing token, and releases the lock. `request` is a name, or a
+    /// [`Request`] with a timeout or other terms.
     ///
     /// If the lock is lost, `work` is dropped and the result is [`Lost`](ErrorKind::Lost). Work
     /// that finished under the lock is a success, even if the release gets no answer.
@@ -280,13 +291,17 @@ pub trait DistributedLockExt: DistributedLock {
     /// # Cancel safety
     ///
     /// Dropping the future drops `work`, and then releases the lock.
-    async fn with_lock<F, Fut>(&self, name: &str, work: F) -> Result<Fut::Output>
+    async fn with_lock<F, Fut>(
+        &self,
+        request: impl Into<Request> + Send,
+        work: F,
+    ) -> Result<Fut::Output>
     where
         F: FnOnce(Token) -> Fut + Send,
         Fut: Future + Send,
         Fut::Output: Send,
     {
-        let guard = self.lock(name).await?;
+        let guard = self.acquire(request.into()).await?;
         let output = guard.while_held(work(guard.token())).await?;
         match guard.release().await {
             Err(error) if error.kind() == ErrorKind::Lost => Err(error),
@@ -311,5 +326,5 @@ where
         let state = status.clone().ok().map(|status| (locks, name, Some(status)));
         Some((status, state))
     };
-    Box::pin(stream::unfold(Some((locks, name.to_owned(), None)), next))
+    Box::pin(stream::unfold(Some((locks, name.to_owned(), None)), next).fuse())
 }

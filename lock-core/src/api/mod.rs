@@ -13,6 +13,7 @@ mod request;
 mod status;
 mod token;
 
+pub(crate) use acquire_all::acquire_in_order;
 pub use duration::parse_duration;
 pub(crate) use error::Persistence;
 pub use error::{Error, ErrorKind, Result};
@@ -23,6 +24,6 @@ pub(crate) use lock::watch_name;
 pub use lock::{DistributedLock, DistributedLockExt, LockAdmin};
 pub use loss::Loss;
 pub use request::{Fairness, Mode, Request};
-pub(crate) use request::{GRACE, validate_keep};
-pub use status::{Holder, Status};
+pub(crate) use request::{GRACE, MAX_KEEP, validate_keep};
+pub use status::{Holder, Status, Waiter};
 pub use token::Token;

@@ -4,7 +4,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 
 use crate::api::{Error, Result};
 
-const MAX_BYTES: usize = 512;
+pub(crate) const MAX_BYTES: usize = 512;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b':').remove(b'-');
 
 pub(crate) fn validate(name: &str) -> Result<()> {

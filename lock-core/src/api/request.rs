@@ -5,7 +5,7 @@ use crate::api::{Error, Result, name};
 /// How long after its timeout a request waits for the server to say that the lock is taken.
 pub(crate) const GRACE: Duration = Duration::from_millis(400);
 const MAX_METADATA_BYTES: usize = 4096;
-const MAX_KEEP: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+pub(crate) const MAX_KEEP: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
 /// Who may hold a name beside a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -78,8 +78,11 @@ pub struct Request {
     pub(crate) timeout: Option<Duration>,
     pub(crate) fairness: Option<Fairness>,
     pub(crate) metadata: Option<Arc<str>>,
+    pub(crate) label: Option<Arc<str>>,
     pub(crate) max_hold: Option<Duration>,
     pub(crate) keep_for: Option<Duration>,
+    /// Leave a keep on the server whose reply was lost with the session. Others may have acted on it.
+    pub(crate) leaves_unconfirmed_keep: bool,
 }
 
 impl Request {
@@ -91,8 +94,10 @@ impl Request {
             timeout: None,
             fairness: None,
             metadata: None,
+            label: None,
             max_hold: None,
             keep_for: None,
+            leaves_unconfirmed_keep: false,
         }
     }
 
@@ -121,6 +126,13 @@ impl Request {
     /// Attaches up to 4 KiB of text, which [`inspect`](crate::DistributedLock::inspect) shows.
     pub fn with_metadata(mut self, metadata: impl AsRef<str>) -> Self {
         self.metadata = Some(metadata.as_ref().into());
+        self
+    }
+
+    /// Sets the `label` of this request's metrics, such as `"order"` for all names like `order/17`. It
+    /// never reaches the server.
+    pub fn with_label(mut self, label: impl AsRef<str>) -> Self {
+        self.label = Some(label.as_ref().into());
         self
     }
 
@@ -174,6 +186,11 @@ impl Request {
         self.metadata.as_deref()
     }
 
+    /// The label for metrics.
+    pub fn label(&self) -> Option<&str> {
+        self.label.as_deref()
+    }
+
     /// How long the guard may last.
     pub fn max_hold(&self) -> Option<Duration> {
         self.max_hold
@@ -200,6 +217,18 @@ impl Request {
             return Ok(());
         };
         Err(Error::invalid(format!("lock {:?}: {problem}", self.name)))
+    }
+}
+
+impl<T: AsRef<str> + ?Sized> From<&T> for Request {
+    fn from(name: &T) -> Self {
+        Self::new(name)
+    }
+}
+
+impl From<String> for Request {
+    fn from(name: String) -> Self {
+        Self::new(name)
     }
 }
 

@@ -61,6 +61,14 @@ impl MemoryLock {
     }
 }
 
+impl From<MemoryLock> for Engine {
+    fn from(lock: MemoryLock) -> Self {
+        // Otherwise its health would say that it is connecting until its first request.
+        lock.0.start_early();
+        lock.0
+    }
+}
+
 impl Default for MemoryLock {
     fn default() -> Self {
         Self::new()

@@ -157,7 +157,8 @@ impl Data {
 
     pub(super) fn read(&self, key: &str) -> Vec<Stored> {
         let stored = |(sequence, queued): (&u64, &Queued)| Stored {
-            kept: queued.kept_until.is_some(),
+            keep_left: queued.kept_until.map(|until| until.duration_since(Instant::now())),
+            is_detached: queued.session.is_none(),
             ..Stored::new(
                 queued.id.to_string(),
                 queued.mode,

@@ -224,14 +224,16 @@ pub struct Stored {
     pub record: Vec<u8>,
     /// For the driver's own use, to notice a change before it evicts.
     pub version: i64,
-    /// Whether the entry has a keep that has not run out.
-    pub kept: bool,
+    /// If the entry has a keep that has not run out, for how long it lasts at least.
+    pub keep_left: Option<Duration>,
+    /// Whether its session has left or expired, so that only the keep remains.
+    pub is_detached: bool,
 }
 
 impl Stored {
     /// An entry without a version or a keep.
     pub fn new(key: String, mode: Mode, sequence: u64, record: Vec<u8>) -> Self {
-        Self { key, mode, sequence, record, version: 0, kept: false }
+        Self { key, mode, sequence, record, version: 0, keep_left: None, is_detached: false }
     }
 }
 

@@ -5,7 +5,9 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
 
 use crate::{
-    api::{DistributedLock, Error, ErrorKind, Guard, Mode, Release, Request, Result, Status},
+    api::{
+        DistributedLock, Error, ErrorKind, Guard, LockAdmin, Mode, Release, Request, Result, Status,
+    },
     system::{HashMap, shrink},
 };
 
@@ -137,6 +139,10 @@ impl DistributedLock for Owner {
 
     async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
         self.client.next_status(name, seen).await
+    }
+
+    fn as_admin(&self) -> Option<&dyn LockAdmin> {
+        self.client.as_admin()
     }
 }
 

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::{
     client::{Client, Engine},
     table::Grant,
-    telemetry,
+    telemetry::Counted,
 };
 use crate::{
     api::{Error, ErrorKind, FOREVER, Fairness, GRACE, Guard, Loss, Release, Request, Result},
@@ -32,18 +32,19 @@ impl Engine {
         request.validate()?;
         self.0.check_writable()?;
         let span = tracing::debug_span!("acquire", name = ?request.name, mode = %request.mode);
-        let start = Instant::now();
+        let (start, waiter) =
+            (Instant::now(), Counted::new("lock_waiters", request.label.as_ref()));
         let grant = wait(&self.0, &request).instrument(span.clone()).await;
         let grant = grant.map_err(|error| self.0.about(&request.name, explain(&self.0, error)));
         let since = Instant::now();
-        let Request { name, mode, .. } = request;
+        let Request { name, mode, label, .. } = request;
         let guard = grant.map(|grant| {
             let (token, lease) = (grant.token, grant.lease.clone());
-            let hold =
-                Hold { client: self.0.clone(), name: name.clone(), grant: Some(grant), since };
+            let (client, holder) = (self.0.clone(), Counted::new("lock_holders", label.as_ref()));
+            let hold = Hold { client, holder, name: name.clone(), grant: Some(grant), since };
             Guard::on_lease(name, mode, token, lease, hold)
         });
-        span.in_scope(|| telemetry::waited(since - start, guard.as_ref().map(Guard::token)));
+        span.in_scope(|| waiter.waited(since - start, guard.as_ref().map(Guard::token)));
         guard
     }
 }
@@ -98,8 +99,14 @@ fn explain(client: &Client, error: Error) -> Error {
 }
 
 fn entry_kind(request: &Request, default_fairness: Fairness) -> EntryKind {
-    let Request { mode, max_hold, keep_for, .. } = *request;
-    let terms = Terms { mode, metadata: request.metadata.clone(), max_hold, keep_for };
+    let Request { mode, max_hold, keep_for, leaves_unconfirmed_keep, .. } = *request;
+    let terms = Terms {
+        mode,
+        metadata: request.metadata.clone(),
+        max_hold,
+        keep_for,
+        leaves_unconfirmed_keep,
+    };
     if terms != Terms::default() {
         return EntryKind::Dedicated(terms);
     }
@@ -151,7 +158,7 @@ impl Waiting<'_> {
     /// Whether the grant still holds. From then on, its hold is kept if the request asks for that.
     fn accept(&self, grant: &Grant) -> bool {
         match self.request.keep_for {
-            Some(_) => grant.lease.set_kept(true),
+            Some(_) => grant.lease.confirm_keep(),
             None => grant.lease.loss().is_none(),
         }
     }
@@ -191,6 +198,7 @@ impl Drop for Waiting<'_> {
 /// What stands behind a guard. It keeps the client open.
 struct Hold {
     client: Arc<Client>,
+    holder: Counted,
     name: Arc<str>,
     grant: Option<Grant>,
     since: Instant,
@@ -202,7 +210,7 @@ impl Hold {
             && !self.client.process.is_forked()
         {
             self.client.table.release(&self.name, &grant, confirmation);
-            telemetry::held(&self.name, grant.token, self.since.elapsed());
+            self.holder.held(&self.name, grant.token, self.since.elapsed());
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Looking at locks, and changing other holders' entries.
 
 use std::{
+    iter,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -17,11 +18,14 @@ use super::{
     table::Table,
 };
 use crate::{
-    api::{Error, ErrorKind, FOREVER, Holder, Mode, Result, Status, Token, name, validate_keep},
+    api::{
+        Error, ErrorKind, FOREVER, Holder, Mode, Result, Status, Token, Waiter, name, validate_keep,
+    },
     backend::Queue,
     config::Settings,
     net::AbortOnDrop,
     proto::{Op, Outcome, Record, Stored, queue::Leftover, rule},
+    system::wall_clock,
 };
 
 /// The pause of a watcher that was woken for nothing, such as by a waiter who joined.
@@ -132,7 +136,7 @@ impl Engine {
         self.0.sessions.check_can_keep()?;
         let extend = move |mut handle: Handle| async move {
             while let Some(holder) = handle.find_holder(token).await?
-                && holder.kept
+                && holder.keep_left.is_some()
                 && !is_placeholder(&holder)
             {
                 if handle.change(Op::Extend(holder, keep_for)).await? {
@@ -276,13 +280,18 @@ fn is_placeholder(stored: &Stored) -> bool {
 fn status_of(queue: &[Stored], name: &str, table: &Table) -> Status {
     let mut status = Status::default();
     for (stored, holds) in with_grants(queue) {
-        let record = Record::parse(&stored.record);
+        let (mut holder, record) = (Holder::new(stored.mode), Record::parse(&stored.record));
+        if let Some(record) = &record {
+            holder.client = Some(record.client.to_owned());
+            holder.metadata = record.metadata.map(str::to_owned);
+            holder.since = record.since;
+        }
         let followers = record.as_ref().and_then(|record| record.progress.followers);
-        status.waiting += usize::from(followers.unwrap_or(0)) + usize::from(!holds);
+        let waiting = usize::from(followers.unwrap_or(0)) + usize::from(!holds);
+        status.waiters.extend(iter::repeat_n(Waiter(holder.clone()), waiting));
         if !holds {
             continue;
         }
-        let mut holder = Holder::new(stored.mode);
         if let Some(record) = record {
             holder.token = Token::first_of(stored.sequence).map(|first| {
                 // This client knows of its own hand-overs before the server does.
@@ -291,12 +300,14 @@ fn status_of(queue: &[Stored], name: &str, table: &Table) -> Status {
                     .then(|| table.with_queue(name, |queue| queue.current_token(first))?);
                 own.flatten().unwrap_or(first.at_turn(record.progress.turn))
             });
-            holder.client = Some(record.client.to_owned());
-            holder.metadata = record.metadata.map(str::to_owned);
-            holder.since = record.since;
+        }
+        // A placeholder is stored as a keep, but is none.
+        if let Some(left) = stored.keep_left.filter(|_| !is_placeholder(stored)) {
+            holder = holder.with_keep(wall_clock() + left.min(FOREVER), !stored.is_detached);
         }
         status.holders.push(holder);
     }
+    status.waiting = status.waiters.len();
     status
 }
 

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, Stream, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{name_task::run_jobs, session_manager::SessionManager, table::Table};
@@ -89,6 +89,11 @@ impl Engine {
             spawner: OnceLock::new(),
             close_outcome: watch::Sender::new(None),
         }))
+    }
+
+    /// Starts an [unstarted](Self::unstarted) client now, if the caller is on a runtime.
+    pub(crate) fn start_early(&self) {
+        let _ = self.0.started();
     }
 
     /// Waits for a [lazy](Self::connect_lazy) client's first attempt to open a session.
@@ -173,7 +178,7 @@ impl Engine {
             let health = *changes.wait_for(|health| Some(*health) != last).await.ok()?;
             Some((health, (changes, Some(health))))
         };
-        Box::pin(stream::unfold((self.0.sessions.health(), None), next))
+        Box::pin(stream::unfold((self.0.sessions.health(), None), next).fuse())
     }
 
     /// See [`LockAdmin::close`](crate::LockAdmin::close).

@@ -20,6 +20,10 @@ macro_rules! wrap_engine {
             ) -> $crate::Result<$crate::Status> {
                 self.0.next_status(name, seen).await
             }
+
+            fn as_admin(&self) -> ::std::option::Option<&dyn $crate::LockAdmin> {
+                ::std::option::Option::Some(self)
+            }
         }
 
         #[$crate::async_trait]

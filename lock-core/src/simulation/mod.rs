@@ -1,12 +1,14 @@
 //! The engine and the `Store` protocol on paused time, behind a network that fails on command.
 //!
 //! `promises` and `services` test each promise about time in a scenario of its own. `runs` adds chance.
+//! `recipes` tests what is built on top.
 
 mod checker;
 mod network;
 mod players;
 mod promises;
 mod queue_server;
+mod recipes;
 mod runs;
 mod services;
 mod store;

@@ -231,8 +231,7 @@ impl Protocol {
         let Rollback::Done(floor, marker) = &mut state.rollback else {
             return EntryStatus::Granted;
         };
-        let mut settings = Settings::default();
-        settings.ttl = TTL;
+        let settings = Settings { ttl: TTL, ..Settings::default() };
         let gate = Gate::new(&settings, None).unwrap();
         let old = "lock-any/1 - 0 0 2000 start 0 first 1 0".to_owned();
         let (run, lineage) = ("second".to_owned(), "2".to_owned());

@@ -15,7 +15,7 @@ use super::{
     liveness::{OtherSessions, SessionId},
     namespace::{COUNTERS, Namespace, parse},
     pace::POLL,
-    stored_queue::StoredQueue,
+    stored_queue::{Line, StoredQueue},
     swap::View,
 };
 use crate::{
@@ -127,7 +127,12 @@ impl Shared {
     pub(super) fn alive(&self, view: &View) -> Vec<Stored> {
         let alive = self.without_overdue(view);
         let queue = alive.as_ref().map_or(&view.queue, |(queue, _)| queue);
-        queue.lines.iter().map(|line| line.stored(view.now)).collect()
+        let lag = self.namespace.store.clock_lag();
+        let stored = |line: &Line| {
+            let stored = line.stored(view.now);
+            Stored { keep_left: stored.keep_left.map(|left| left.saturating_sub(lag)), ..stored }
+        };
+        queue.lines.iter().map(stored).collect()
     }
 
     /// Whether it is time to look into an inbox, which a session does ten times a second at most.

@@ -66,7 +66,9 @@ impl Line {
         let record = percent_decode_str(&self.record).collect();
         let mut stored =
             Stored::new(self.id.to_string(), self.mode, self.sequence.unwrap_or(0), record);
-        stored.kept = self.is_kept(now);
+        let keep = self.keep.filter(|_| self.is_kept(now));
+        stored.keep_left = keep.map(|keep| keep.until.saturating_sub(now));
+        stored.is_detached = self.session.is_none();
         stored.version = self.session.map_or(0, SessionId::to_bits);
         stored
     }

@@ -54,6 +54,11 @@ pub trait Store: Send + Sync + 'static {
         256 * 1024
     }
 
+    /// How far [`Item::now`] can be behind the store's true time, if that clock is coarse.
+    fn clock_lag(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Another way to the same data, such as a connection of its own, so that renewals never wait
     /// behind a burst of requests.
     fn for_renewals(&self) -> Option<Arc<dyn Store>> {

@@ -68,6 +68,8 @@ pub(crate) fn wall_clock() -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(1_800_000_000) + elapsed()
 }
 
+pub(crate) use wall_clock as runtime_wall_clock;
+
 pub(crate) struct Delay(Pin<Box<Sleep>>);
 
 impl Delay {

@@ -2,4 +2,5 @@
 
 pub mod faults;
 pub mod keep;
+pub mod recipes;
 pub mod watch;

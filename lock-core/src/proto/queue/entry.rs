@@ -219,7 +219,7 @@ impl Index {
         match local.phase {
             Phase::Waiting if local.check_at.is_none() => drop(self.waiting.insert(local.entry.id)),
             Phase::Leaving { .. } => {
-                drop(self.leaving.insert((local.newest_request_at_leave, local.entry.id)))
+                self.leaving.insert((local.newest_request_at_leave, local.entry.id));
             }
             Phase::Left { .. } => self.left += 1,
             _ => {}
@@ -233,7 +233,7 @@ impl Index {
         match local.phase {
             Phase::Waiting => drop(self.waiting.remove(&local.entry.id)),
             Phase::Leaving { .. } => {
-                drop(self.leaving.remove(&(local.newest_request_at_leave, local.entry.id)))
+                self.leaving.remove(&(local.newest_request_at_leave, local.entry.id));
             }
             Phase::Left { .. } => self.left -= 1,
             _ => {}

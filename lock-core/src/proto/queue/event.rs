@@ -32,6 +32,7 @@ pub(crate) struct Terms {
     pub(crate) metadata: Option<Arc<str>>,
     pub(crate) max_hold: Option<Duration>,
     pub(crate) keep_for: Option<Duration>,
+    pub(crate) leaves_unconfirmed_keep: bool,
 }
 
 impl EntryKind {

@@ -449,11 +449,12 @@ impl LocalQueue {
         for id in self.entries.ids() {
             self.end(id, Loss::Expired);
             self.reply_to_all(id, &outcome);
-            if let Some(LocalEntry { entry, phase: Phase::Leaving { .. }, .. }) =
+            if let Some(LocalEntry { entry, kind, phase: Phase::Leaving { .. }, .. }) =
                 self.entries.get(id)
                 && let Some(position) = entry.position
                 && entry.keep_for.is_some()
                 && !entry.lease.is_kept()
+                && !kind.terms().leaves_unconfirmed_keep
             {
                 self.actions.push(Action::Remove(Leftover::Keep, position.sequence));
             }
