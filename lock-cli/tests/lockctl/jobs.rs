@@ -126,7 +126,7 @@ fn cron_rides_out_an_outage_and_another_replica_takes_over_from_a_dead_one() {
 fn bad_schedule_or_mixed_flags_are_refused_before_connecting() {
     let port = Port::reserve();
     let url = format!("redis://{}", port.address());
-    for (schedule, cause) in [("0 2 * *", "4 fields"), ("CRON_TZ=Mars 0 2 * * *", "no time zone")] {
+    for (schedule, cause) in [("0 2 * *", "found 4"), ("CRON_TZ=Mars 0 2 * * *", "no time zone")] {
         let (code, said) = outcome(&mut cron(&url, "", schedule, "true"));
         assert!(code == 2 && said.contains(cause), "{code} {said}");
     }

@@ -19,6 +19,7 @@ use crate::{
 };
 
 const MAX_BYTES: usize = 1024;
+const FIELDS: &str = "the fields are minute 0-59, hour 0-23, day 1-31, month 1-12 and weekday 0-7";
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 
 /// The times at which a [`Job`](super::Job) is due. Every host works out the same ones.
@@ -111,7 +112,7 @@ fn parse(words: &[&str]) -> Result<Times, String> {
         }),
         _ if matches!(words.len(), 5 | 6) => cron(&words.join(" "), zone),
         _ => Err(format!(
-            "it has {} fields; expected minute, hour, day, month and weekday, as in \"0 2 * * *\"",
+            "expected five fields in one piece of text, as in \"0 2 * * *\", and found {}; {FIELDS}",
             words.len()
         )),
     }
@@ -123,7 +124,7 @@ fn cron(pattern: &str, zone: TimeZone) -> Result<Times, String> {
     match parser.fixed_time_rule(FixedTimeRule::NoWildcard).build().parse(pattern) {
         Ok(cron) => Ok(Times::Cron(Box::new(cron), zone)),
         Err(CronError::InvalidPattern(problem) | CronError::ComponentError(problem)) => {
-            Err(problem)
+            Err(format!("{}; {FIELDS}", problem.trim_end_matches('.')))
         }
         Err(error) => Err(error.to_string()),
     }
@@ -196,9 +197,9 @@ mod tests {
     #[tokio::test]
     async fn bad_schedule_is_refused_with_its_cause() {
         for (text, cause) in [
-            ("", "0 fields"),
-            ("0 2 * *", "4 fields"),
-            ("61 2 * * *", "bounds"),
+            ("", "found 0"),
+            ("0 2 * *", "found 4"),
+            ("61 2 * * *", "bounds; the fields are minute 0-59"),
             ("0 0 30 2 *", "no date"),
             ("CRON_TZ=Europe/Berln 0 2 * * *", "no time zone"),
             ("CRON_TZ=../../etc/passwd 0 2 * * *", "no time zone"),
