@@ -105,7 +105,7 @@ pub trait Queue: Send + 'static {
     async fn apply(&mut self, ops: &[Op]) -> Vec<Result<Outcome>>;
 
     /// Resolves when some of `waiting` may be granted. These are the entries whose last status was
-    /// [`Waiting`](EntryStatus::Waiting), oldest first; after [`Op::Watch`] there are none.
+    /// [`Waiting`](crate::driver::EntryStatus::Waiting), oldest first; after [`Op::Watch`] there are none.
     ///
     /// The engine drops the future whenever it has operations to apply. So keep a watch or a timer in
     /// `self`, where it loses nothing, and do not write to the server.
