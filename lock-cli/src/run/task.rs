@@ -21,7 +21,6 @@ use crate::{
 };
 
 /// A command, and how to run it.
-#[derive(Clone)]
 pub(super) struct Task {
     pub(super) command: Vec<OsString>,
     /// Beside those that describe the guard.
@@ -52,7 +51,7 @@ impl Ending {
 }
 
 impl Task {
-    /// Fails if the command could not be ended on a loss.
+    /// Refuses a command that `lockctl` would not be allowed to end.
     pub(super) fn new(command: Vec<OsString>, program: &Program) -> Result<Self, Failure> {
         setuid::check(&command, program.script.as_deref())?;
         let expiry = "could not be renewed in time";
@@ -97,10 +96,7 @@ impl Task {
                 Ok(Ending::Killed(typed.map_or(Outcome::Exit(128 + number), Outcome::Interrupted)))
             }
             Err(_) => {
-                let fate = match group.terminate(grace.min(guard.valid_for())).await {
-                    Some(survivors) => format!("and the command could not be ended: {survivors}"),
-                    None => "so the command was ended".to_owned(),
-                };
+                let fate = terminate(group, grace.min(guard.valid_for()), false).await;
                 text::complain(&format!("lock {name:?} has reached its --max-hold, {fate}"));
                 Ok(Ending::TimedOut)
             }
@@ -122,11 +118,7 @@ impl Task {
             failure.map_or(String::new(), |failure| format!(" (last failure: {failure})"));
         // A lock that has vanished goes to nobody before the deadline, so the command gets the whole grace.
         let grace = if loss == Some(Loss::Revoked) { grace } else { grace.min(guard.valid_for()) };
-        let fate = match group.terminate(grace).await {
-            Some(survivors) => format!("and the command could not be ended: {survivors}"),
-            None if exited => "and the command had exited by the time that was noticed".to_owned(),
-            None => "so the command was ended".to_owned(),
-        };
+        let fate = terminate(group, grace, exited).await;
         Failure::new(
             LOST,
             format!("lock {:?} {}, {fate}{failure}", guard.name(), self.describe(loss)),
@@ -136,6 +128,15 @@ impl Task {
     /// `None` is a guard that is about to run out.
     pub(super) fn describe(&self, loss: Option<Loss>) -> &'static str {
         if loss == Some(Loss::Revoked) { "was removed from the server" } else { self.expiry }
+    }
+}
+
+/// Ends the group, and says what became of the command, which may have `exited` by itself.
+async fn terminate(group: Group, grace: Duration, exited: bool) -> String {
+    match group.terminate(grace).await {
+        Some(survivors) => format!("and the command could not be ended: {survivors}"),
+        None if exited => "and the command had exited by the time that was noticed".to_owned(),
+        None => "so the command was ended".to_owned(),
     }
 }
 

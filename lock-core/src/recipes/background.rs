@@ -1,6 +1,6 @@
 //! The task of a recipe that goes on for as long as its program does.
 
-use std::{panic::resume_unwind, time::Duration};
+use std::{convert::Infallible, panic::resume_unwind, time::Duration};
 
 use tokio::{runtime::Handle, sync::mpsc, task::JoinSet, time::sleep};
 
@@ -13,13 +13,13 @@ pub(super) const RETRY_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(super) struct Background<T> {
     pub(super) items: mpsc::UnboundedReceiver<T>,
-    task: JoinSet<Error>,
+    task: JoinSet<Result<Infallible>>,
 }
 
 impl<T> Background<T> {
     pub(super) fn spawn<F>(task: impl FnOnce(mpsc::UnboundedSender<T>) -> F) -> Result<Self>
     where
-        F: Future<Output = Error> + Send + 'static,
+        F: Future<Output = Result<Infallible>> + Send + 'static,
     {
         let runtime = Handle::try_current().map_err(|e| Error::from_cause(ErrorKind::Other, e))?;
         let ((sender, items), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
@@ -31,11 +31,8 @@ impl<T> Background<T> {
         if let Some(item) = self.items.recv().await {
             return Ok(item);
         }
-        Err(match self.task.join_next().await {
-            Some(Ok(error)) => error,
-            Some(Err(ended)) if ended.is_panic() => resume_unwind(ended.into_panic()),
-            _ => Error::new(ErrorKind::Closed, "its background task has ended"),
-        })
+        let ended = || Error::new(ErrorKind::Closed, "its background task has ended");
+        Err(next_failure(&mut self.task).await.unwrap_or_else(ended))
     }
 }
 
@@ -49,4 +46,15 @@ pub(super) async fn pause_or_fail(error: Error) -> Result<()> {
     tracing::warn!(%error, "trying again");
     sleep(RETRY_PAUSE).await;
     Ok(())
+}
+
+/// The error of the next task that fails. It passes a panic on, and passes over tasks that were aborted.
+pub(super) async fn next_failure(tasks: &mut JoinSet<Result<Infallible>>) -> Option<Error> {
+    loop {
+        match tasks.join_next().await? {
+            Ok(Err(error)) => return Some(error),
+            Err(ended) if ended.is_panic() => resume_unwind(ended.into_panic()),
+            Err(_) => {}
+        }
+    }
 }

@@ -5,7 +5,11 @@
 //! lock, and so knows that whoever has that is at another time. It holds both while it runs, and the next in
 //! the queue takes over if it dies.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    convert::Infallible,
+    mem,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::{
@@ -41,26 +45,17 @@ struct Due {
 }
 
 impl Job {
-    pub(super) async fn follow_schedule(self, sender: Sender) -> Error {
+    pub(super) async fn follow_schedule(self, sender: Sender) -> Result<Infallible> {
+        let mut due = self.due_after(self.now())?;
         let mut unsettled = FuturesUnordered::new();
-        let mut due = self.due_after(self.now());
-        if let Ok(first) = &due {
-            unsettled.push(self.stay_present(first.records.retention).boxed());
-        }
+        unsettled.push(self.stay_present(due.records.retention).boxed());
         loop {
-            let time = match &due {
-                Ok(due) => due.time,
-                Err(error) => return error.clone(),
-            };
             tokio::select! {
                 biased;
-                Some(settled) = unsettled.next() => if let Err(error) = settled {
-                    return error;
-                },
-                () = self.sleep_until(time) => {
-                    let next = self.due_after(time.max(self.now() - LEAST_LATENESS));
-                    let come = std::mem::replace(&mut due, next);
-                    unsettled.extend(come.map(|due| self.settle(due, &sender).boxed()));
+                Some(settled) = unsettled.next() => settled?,
+                () = self.sleep_until(due.time) => {
+                    let next = self.due_after(due.time.max(self.now() - LEAST_LATENESS))?;
+                    unsettled.push(self.settle(mem::replace(&mut due, next), &sender).boxed());
                 }
             }
         }
@@ -105,11 +100,10 @@ impl Job {
 
     /// Returns once this replica can have no further attempt at `due`.
     async fn settle(&self, due: Due, sender: &Sender) -> Result<()> {
-        let is_final = |run: &Run| run.is_final(self.once.retries);
         // Times must not pile up during an outage.
         let left = due.latest.duration_since(self.now()).unwrap_or_default();
         match timeout(left, due.records.read()).await {
-            Ok(Ok(Some(run))) if is_final(&run) => return Ok(()),
+            Ok(Ok(Some(run))) if run.is_final(self.once.retries) => return Ok(()),
             Ok(Ok(_)) => {}
             Ok(Err(error)) => pause_or_fail(error).await?,
             Err(_) => {
@@ -117,7 +111,7 @@ impl Job {
                 return Ok(());
             }
         }
-        let request = Request::new(self.name_of_time(&due.records.key));
+        let request = Request::new(format!("{}#time={}", self.once.name, due.records.key));
         loop {
             let begun = tokio::select! {
                 biased;
@@ -125,7 +119,7 @@ impl Job {
                     Ok(turn) => self.take_turn(turn, &due).await,
                     Err(error) => Err(error),
                 },
-                last = due.records.until(is_final) => last.map(|_| None),
+                last = due.records.until_final(self.once.retries) => last.map(|_| None),
             };
             match begun {
                 Ok(Some(attempt)) => self.hand_out(attempt, &due, sender),
@@ -196,10 +190,6 @@ impl Job {
     fn report_missed(&self, due: &Due) {
         let (job, time) = (&*self.once.name, &*due.records.key);
         tracing::warn!(?job, time, "this replica has missed a scheduled time");
-    }
-
-    fn name_of_time(&self, key: &str) -> String {
-        format!("{}#time={key}", self.once.name)
     }
 
     async fn sleep_until(&self, time: SystemTime) {

@@ -151,7 +151,6 @@ impl Once {
     pub async fn begin(&self, key: &str) -> Result<Begun> {
         let (records, start) =
             (Records::new(&self.locks, &self.name, key, self.retention)?, Instant::now());
-        let is_final = |run: &Run| run.is_final(self.retries);
         loop {
             let last = match self.timeout {
                 None => records.read().await?,
@@ -167,7 +166,7 @@ impl Once {
                     timeout(left + GRACE, records.read()).await.map_err(|_| silence())??
                 }
             };
-            if let Some(run) = last.filter(is_final) {
+            if let Some(run) = last.filter(|run| run.is_final(self.retries)) {
                 return Ok(Begun::Earlier(run));
             }
             let mut request = self.request(key);
@@ -179,7 +178,7 @@ impl Once {
             let guard = tokio::select! {
                 biased;
                 guard = self.locks.acquire(request) => guard?,
-                run = records.until(is_final), if waits => return run.map(Begun::Earlier),
+                run = records.until_final(self.retries), if waits => return run.map(Begun::Earlier),
             };
             match self.begin_under(guard, &records, 0).await {
                 Err(error) if error.kind() == ErrorKind::Lost => {}

@@ -80,12 +80,14 @@ impl Records {
         Ok(Run::decisive_in(&self.key, &self.locks.inspect(&self.name).await?))
     }
 
-    /// Waits until the decisive run is one that `is_wanted`. A death does not wake it.
-    pub(crate) async fn until(&self, is_wanted: impl Fn(&Run) -> bool) -> Result<Run> {
+    /// Waits until the decisive run is [final](Run::is_final). A death does not wake it.
+    pub(crate) async fn until_final(&self, retries: u32) -> Result<Run> {
         let mut seen = None;
         loop {
             let status = self.locks.next_status(&self.name, seen.as_ref()).await?;
-            if let Some(run) = Run::decisive_in(&self.key, &status).filter(&is_wanted) {
+            if let Some(run) =
+                Run::decisive_in(&self.key, &status).filter(|run| run.is_final(retries))
+            {
                 return Ok(run);
             }
             // No watch tells when a hold becomes kept.

@@ -21,7 +21,7 @@ use tokio::{
 use super::{Shards, plan::Member};
 use crate::{
     api::{DistributedLockExt, Error, Guard, Loss, Mode, Release, Request, Result},
-    recipes::background::{RETRY_PAUSE, pause_or_fail},
+    recipes::background::{RETRY_PAUSE, next_failure, pause_or_fail},
     system::random_id,
 };
 
@@ -56,12 +56,10 @@ impl Replica {
         Self { workers: (0..shards.count).map(|_| Arc::default()).collect(), shards, sender }
     }
 
-    pub(super) async fn run(self) -> Error {
+    pub(super) async fn run(self) -> Result<Infallible> {
         loop {
             let Err(error) = self.take_part().await;
-            if let Err(error) = pause_or_fail(error).await {
-                return error;
-            }
+            pause_or_fail(error).await?;
         }
     }
 
@@ -138,17 +136,17 @@ impl Replica {
 
     /// Takes the shard's lock for a worker, and again whenever that has ended. Aborting it ends the
     /// worker's guard.
-    async fn hold(self, shard: u32, is_held: Arc<AtomicBool>) -> Error {
+    async fn hold(self, shard: u32, is_held: Arc<AtomicBool>) -> Result<Infallible> {
         let name = self.shards.name_of(shard);
         loop {
             is_held.store(false, Relaxed);
             let worker = self.workers[shard as usize].clone().lock_owned().await;
             let lock = match self.shards.locks.lock(&name).await {
                 Ok(lock) => lock,
-                Err(error) => match pause_or_fail(error).await {
-                    Ok(()) => continue,
-                    Err(error) => return error,
-                },
+                Err(error) => {
+                    pause_or_fail(error).await?;
+                    continue;
+                }
             };
             is_held.store(true, Relaxed);
             let assignment = lock.child(Mode::Exclusive, ());
@@ -163,16 +161,5 @@ impl Replica {
 
     fn name_of_members(&self) -> String {
         format!("{}#members", self.shards.name)
-    }
-}
-
-/// Passes over the tasks that were aborted.
-async fn next_failure(tasks: &mut JoinSet<Error>) -> Option<Error> {
-    loop {
-        match tasks.join_next().await? {
-            Ok(error) => return Some(error),
-            Err(ended) if ended.is_panic() => std::panic::resume_unwind(ended.into_panic()),
-            Err(_) => {}
-        }
     }
 }
