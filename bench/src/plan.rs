@@ -42,6 +42,7 @@ const CONTENDED: [Workload; 5] = [
     workload("crowd 10x100", 10, 100, Shape::Sale),
 ];
 const IDLE: Workload = workload("100 idle waiters", 1, 101, Shape::Idle);
+const HAND_OVER: Workload = workload("20 pairs of clients", 40, 1, Shape::HandOver);
 const SCALE: [Workload; 2] = [
     workload("crowd 1x5000", 1, 5000, Shape::Sale),
     workload("crowd 1x50000", 1, 50_000, Shape::Sale),
@@ -144,6 +145,8 @@ impl Plan<'_> {
             self.compare(&stage);
             self.scale(&stage);
         }
+        let pooled = self.stage("pgbouncer", Scheme::Postgres, Setup::new(Backend::PgBouncer));
+        self.measure("hand-over", &pooled, &[HAND_OVER], &[FAIR]);
     }
 
     fn stage(&self, label: &str, scheme: Scheme, setup: Setup) -> Stage {
@@ -181,6 +184,7 @@ impl Plan<'_> {
             (stage.scheme == Scheme::Redis && stage.takes_peers).then_some(Contender::RedisSpin);
         let idle_peers = if self.options.full { &peers[..] } else { &[] };
         self.measure("idle", stage, &[IDLE], &[&[FAIR][..], spin.as_slice(), idle_peers].concat());
+        self.measure("hand-over", stage, &[HAND_OVER], &[FAIR]);
     }
 
     fn compare_from_afar(&mut self, label: &str, scheme: Scheme, setup: Setup) {

@@ -84,6 +84,10 @@ pub(crate) fn tables(rows: &[Row]) -> String {
         ("requests", &|row| optional(row.requests_per_round)),
         ("CPU ms", &|row| figure(row.cpu_ms_per_round)),
     ];
+    let hand_over: [Column<'_>; 2] = [
+        ("median ms", &|row| figure(row.p50_wait_ms)),
+        ("longest ms", &|row| figure(row.longest_wait_ms)),
+    ];
     let comparison: [Column<'_>; 9] = [
         ("grants/s", &|row| figure(row.grants_per_second)),
         ("x best peer", &|row| against_best(Role::Peer, row)),
@@ -99,6 +103,7 @@ pub(crate) fn tables(rows: &[Row]) -> String {
         + &table(rows, "idle", &format!("The cost of waiting for {IDLE:?}"), &idle)
         + &table(rows, "uncontended", "Locks that nobody else wants", &comparison)
         + &table(rows, "contended", "Locks that many want", &comparison)
+        + &table(rows, "hand-over", "From a release to the next client's grant", &hand_over)
         + &table(rows, "scale", "Many waiters, readers and clients", &comparison)
 }
 

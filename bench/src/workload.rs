@@ -34,6 +34,8 @@ pub(crate) enum Shape {
     Sale,
     /// One holds, and the others wait.
     Idle,
+    /// In each pair, one holds for seconds while the other waits. A wait counts from the release.
+    HandOver,
 }
 
 impl Shape {
@@ -141,6 +143,30 @@ impl Resource {
     }
 }
 
+/// Each pair has its own name, and releases at another moment, so that no poll is always lucky.
+async fn hand_over(name: &str, lockers: &mut [Box<dyn Locker>]) -> Vec<Tally> {
+    let pass = async |(index, pair): (u64, &mut [Box<dyn Locker>])| {
+        let ([holder, waiter], name) = (pair, format!("{name}-{index}")) else { unreachable!() };
+        holder.lock(&name).await;
+        let release = async {
+            sleep(IDLE + Duration::from_millis(index * 60 + fastrand::u64(..50))).await;
+            let released = Instant::now();
+            holder.unlock().await;
+            released
+        };
+        let wait = async {
+            waiter.lock(&name).await;
+            let granted = Instant::now();
+            waiter.unlock().await;
+            granted
+        };
+        let (released, granted) = tokio::join!(release, wait);
+        assert!(granted > released, "two holders of {name}");
+        Tally { grants: 1, waits: vec![granted - released], ..Tally::default() }
+    };
+    join_all((0..).zip(lockers.chunks_exact_mut(2)).map(pass)).await
+}
+
 impl Workload {
     /// Runs one round. `metered` is called at the start and at the end of the part that counts.
     pub(crate) async fn round(
@@ -149,6 +175,9 @@ impl Workload {
         lockers: &mut Vec<Box<dyn Locker>>,
         mut metered: impl FnMut(),
     ) -> Round {
+        if self.shape == Shape::HandOver {
+            return Round { time: IDLE, tallies: hand_over(name, lockers).await, stock: STOCK };
+        }
         let (common, shape) = (Resource::new(name.to_owned()), self.shape);
         let mut holder = lockers.pop_if(|_| shape == Shape::Idle);
         match &mut holder {

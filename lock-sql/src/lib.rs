@@ -19,12 +19,15 @@ mod postgres;
 mod protocol;
 mod read_only;
 mod recovery;
+mod signals;
 #[cfg(all(feature = "sqlite", target_os = "linux"))]
 mod sqlite;
 #[cfg(any(feature = "postgres", feature = "mysql"))]
 mod ssl_mode;
 mod statement;
 mod store;
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+mod waits;
 
 #[cfg(feature = "mysql")]
 pub use mysql::MySqlBackend;

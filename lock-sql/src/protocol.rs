@@ -12,7 +12,10 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use lock_core::{Error, ErrorKind, Result, store::Item};
+use lock_core::{
+    Error, ErrorKind, Result,
+    store::{Edit, Edited, Item},
+};
 
 use crate::{
     recovery::Probe,
@@ -31,6 +34,18 @@ pub(crate) struct Dialect {
     /// The database's time, in microseconds.
     pub(crate) now: &'static str,
     pub(crate) greatest: &'static str,
+    /// The function that gives the position of its second argument in its first, or 0.
+    pub(crate) find: &'static str,
+    pub(crate) length: &'static str,
+    pub(crate) concat: fn(parts: &[String]) -> String,
+    /// The statements that start a transaction in which each statement sees all that has committed.
+    pub(crate) begin: &'static [&'static str],
+    /// The same for one whose commit need not wait for the disk.
+    pub(crate) begin_lazily: &'static [&'static str],
+    /// Whether a client can outlive a crash that loses lazy commits.
+    pub(crate) is_server: bool,
+    /// A statement that must come before a script's reads.
+    pub(crate) before_reads: fn(table: &str) -> Option<String>,
     /// Ends an insert, so that it leaves a row that exists alone.
     pub(crate) keep_existing: &'static str,
     /// Ends an insert, so that it raises the version of a row that exists to `?`, the same as inserted.
@@ -63,6 +78,11 @@ pub(crate) enum RowOp {
     Delete {
         key: String,
         version: u64,
+        is_lazy: bool,
+    },
+    Edit {
+        key: String,
+        edit: Edit,
     },
 }
 
@@ -71,6 +91,7 @@ pub(crate) enum RowOutcome {
     Items(Vec<(String, Item)>),
     /// The row's version, or `None` if the condition did not hold.
     Swapped(Option<u64>),
+    Edited(Edited),
 }
 
 /// What a database answers to one statement.
@@ -101,6 +122,8 @@ pub(crate) struct Script<'a> {
     /// For each operation, the index of its statement.
     indexes: Vec<usize>,
     numbering: usize,
+    /// The index of the statement that reads rows by their keys.
+    reading: usize,
     /// The least version that an update gives.
     floor: u64,
 }
@@ -111,8 +134,6 @@ pub(crate) struct Table {
     /// Quoted.
     pub(crate) name: String,
     pub(crate) dialect: &'static Dialect,
-    /// The statements that start a transaction in which each statement sees all that has committed.
-    pub(crate) begin: Vec<String>,
     /// On PostgreSQL, the schemas to prefer for a new table.
     #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) search_path: Option<String>,
@@ -121,11 +142,32 @@ pub(crate) struct Table {
 impl RowOp {
     fn written_key(&self) -> Option<&str> {
         match self {
-            Self::Insert { key, .. } | Self::Update { key, .. } | Self::Delete { key, .. } => {
-                Some(key)
-            }
+            Self::Insert { key, .. } | Self::Update { key, .. } => Some(key),
+            Self::Delete { key, .. } | Self::Edit { key, .. } => Some(key),
             Self::Read(_) | Self::List { .. } => None,
         }
+    }
+
+    fn read_key(&self) -> Option<&str> {
+        match self {
+            Self::Read(key) | Self::Edit { key, edit: Edit { reads_back: true, .. } } => Some(key),
+            _ => None,
+        }
+    }
+
+    fn must_be_durable(&self, dialect: &Dialect) -> bool {
+        match self {
+            Self::Delete { is_lazy, .. } => !is_lazy,
+            Self::Edit { edit, .. } => !edit.is_lazy || dialect.is_server,
+            _ => self.written_key().is_some(),
+        }
+    }
+
+    pub(crate) fn may_show_a_grant(&self) -> bool {
+        !matches!(
+            self,
+            Self::Delete { .. } | Self::Edit { edit: Edit { reads_back: false, .. }, .. }
+        )
     }
 }
 
@@ -143,14 +185,18 @@ impl Table {
             ops,
             indexes: vec![0; ops.len()],
             numbering: 0,
+            reading: 0,
             floor,
         };
         if ops.iter().any(|op| op.written_key().is_some()) {
             self.add_transaction(&mut script, floor_row);
         }
-        let read = |op: &'a RowOp| if let RowOp::Read(key) = op { Some(&**key) } else { None };
-        let reads = one_of(ops.iter().filter_map(read));
-        let reading = reads.map(|keys| script.push(self.select(keys)));
+        if ops.iter().any(|op| op.read_key().is_some() || op.written_key().is_none()) {
+            script.statements.extend((self.dialect.before_reads)(&self.name).map(Statement::plain));
+        }
+        if let Some(keys) = one_of(ops.iter().filter_map(RowOp::read_key)) {
+            script.reading = script.push(self.select(keys));
+        }
         for (index, op) in ops.iter().enumerate() {
             if let RowOp::List { prefix, from, limit } = op {
                 // `~` sorts after every byte that a key has.
@@ -159,8 +205,6 @@ impl Table {
                     limit.map_or(String::new(), |rows| format!(" ORDER BY name LIMIT {rows}"));
                 let condition = Statement::new(format!("name >= ? AND name < ?{order}"), range);
                 script.indexes[index] = script.push(self.select(condition));
-            } else if let (RowOp::Read(_), Some(reading)) = (op, reading) {
-                script.indexes[index] = reading;
             }
         }
         script
@@ -169,7 +213,9 @@ impl Table {
     /// Rows are locked in the order of their keys, and one floor row last, so scripts cannot deadlock.
     fn add_transaction(&self, script: &mut Script<'_>, floor_row: u8) {
         let (Self { name: table, dialect, .. }, ops) = (self, script.ops);
-        script.statements.extend(self.begin.iter().map(Statement::plain));
+        let is_durable = ops.iter().any(|op| op.must_be_durable(dialect));
+        let begin = if is_durable { dialect.begin } else { dialect.begin_lazily };
+        script.statements.extend(begin.iter().copied().map(Statement::plain));
         let mut writes: Vec<_> = ops.iter().enumerate().collect();
         writes.sort_by_key(|(_, op)| op.written_key());
         for (index, op) in writes {
@@ -219,12 +265,44 @@ impl Table {
                     Value::Number(*version),
                 ],
             )),
-            RowOp::Delete { key, version } => Some(Statement::new(
+            RowOp::Delete { key, version, .. } => Some(Statement::new(
                 format!("DELETE FROM {table} WHERE name = ? AND version = ?"),
                 [Value::text(key), Value::Number(*version)],
             )),
+            RowOp::Edit { key, edit } => Some(self.edit(key, edit, floor)),
             RowOp::Read(_) | RowOp::List { .. } => None,
         }
+    }
+
+    /// The version is set last, since MySQL would use the new one in the assignments after it.
+    fn edit(&self, key: &str, edit: &Edit, floor: u64) -> Statement {
+        let (table, Dialect { now, greatest, find, length, concat, .. }) =
+            (&self.name, self.dialect);
+        let version = format!("{greatest}(version + 1, {floor})");
+        let mut parts = vec!["REPLACE(value, ?, ?)".to_owned()];
+        let mut values = vec![Value::text(&edit.old), Value::text(&edit.new)];
+        for (index, (before, after)) in edit.appended.iter().enumerate() {
+            let number = format!("({version} * {} + {index})", Edit::NUMBERS_PER_VERSION);
+            parts.extend(["?".to_owned(), number, "?".to_owned()]);
+            values.extend([Value::text(before), Value::text(after)]);
+        }
+        values.extend([Value::text(key), Value::text(&edit.old)]);
+        let sql = format!(
+            "UPDATE {table} SET value = {}, written = {now}, version = {version} \
+             WHERE name = ? AND {find}(value, ?) > 0 AND {length}(value) <= {}",
+            concat(&parts),
+            edit.max_len
+        );
+        Statement::new(sql, values)
+    }
+
+    /// `statements` as one durable transaction.
+    pub(crate) fn transaction(
+        &self,
+        statements: impl IntoIterator<Item = Statement>,
+    ) -> Vec<Statement> {
+        let begin = self.dialect.begin.iter().copied().map(Statement::plain);
+        begin.chain(statements).chain([Statement::plain("COMMIT")]).collect()
     }
 
     pub(crate) fn insert(&self) -> String {
@@ -267,18 +345,21 @@ impl Script<'_> {
 
     /// The outcome of each operation, from the reply to each statement.
     pub(crate) fn outcomes(&self, replies: &[Reply]) -> Result<Vec<RowOutcome>> {
-        let mut read = HashMap::new();
+        let reads = self.ops.iter().any(|op| op.read_key().is_some());
+        let rows =
+            if reads { &replies.get(self.reading).ok_or_else(malformed)?.rows[..] } else { &[] };
+        let rows: HashMap<&str, _> =
+            rows.iter().filter_map(|row| Some((&**row.first()?, row))).collect();
+        let read =
+            |key: &str| rows.get(key).map(|row| item(row)).into_iter().collect::<Option<Vec<_>>>();
         let outcome = |(op, index): (&RowOp, &usize)| {
             let reply = replies.get(*index)?;
             Some(match op {
-                RowOp::Read(key) => {
-                    if read.is_empty() {
-                        read.extend(reply.rows.iter().filter_map(|row| Some((row.first()?, row))));
-                    }
-                    RowOutcome::Items(
-                        read.get(key).map(|row| item(row)).into_iter().collect::<Option<_>>()?,
-                    )
-                }
+                RowOp::Read(key) => RowOutcome::Items(read(key)?),
+                RowOp::Edit { key, .. } => RowOutcome::Edited(Edited {
+                    is_applied: reply.affected > 0,
+                    item: read(key)?.pop().map(|(_, item)| item),
+                }),
                 RowOp::List { .. } => RowOutcome::Items(
                     reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?,
                 ),
@@ -315,4 +396,10 @@ pub(crate) fn raise_on_conflict(table: &str) -> String {
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub(crate) fn set_returning(table: &str, value: &str, condition: &str) -> String {
     format!("UPDATE {table} SET version = {value} WHERE {condition} RETURNING version")
+}
+
+/// [`Dialect::concat`] in PostgreSQL and SQLite.
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub(crate) fn concat_by_bars(parts: &[String]) -> String {
+    parts.join(" || ")
 }

@@ -298,7 +298,7 @@ impl<'a> Checked<'a> {
     }
 }
 
-/// The versions that queues have been given.
+/// The versions that queues have been given, where entries may be numbered by them.
 fn queue_versions<'a>(
     (ops, outcomes): (&'a [RowOp], &'a [RowOutcome]),
 ) -> impl Iterator<Item = u64> + 'a {
@@ -308,6 +308,8 @@ fn queue_versions<'a>(
         {
             *version
         }
+        // Its version is not known. If the floor has risen, its entries must queue again to be safe.
+        (RowOp::Edit { edit, .. }, _) if !edit.appended.is_empty() => Some(0),
         _ => None,
     })
 }
@@ -371,5 +373,5 @@ fn replace_marker(table: &Table, old: Option<&str>, new: &str, floor: u64) -> Ve
             [Value::Number(floor), Value::text(new)],
         ),
     };
-    table.begin.iter().map(Statement::plain).chain([write, Statement::plain("COMMIT")]).collect()
+    table.transaction([write])
 }

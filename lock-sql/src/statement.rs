@@ -2,7 +2,7 @@
 
 /// Longer lists of keys come in too many lengths for a prepared statement each.
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
-const MOST_VALUES_TO_PREPARE: usize = 4;
+const MOST_VALUES_TO_PREPARE: usize = 6;
 
 #[derive(Clone)]
 pub(crate) enum Value {

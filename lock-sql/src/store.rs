@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use futures_util::stream::{self, BoxStream};
 use lock_core::{
     Error, ErrorKind, Result,
     driver::{
@@ -11,7 +10,7 @@ use lock_core::{
         recovery::Gate,
         util::{Batcher, Timeouts},
     },
-    store::{Item, Page, Store, StoreDriver},
+    store::{Edit, Edited, Editor, Item, Page, SignalWait, Signals, Store, StoreDriver},
 };
 use tokio::{sync::OnceCell, time::Instant};
 
@@ -19,6 +18,7 @@ use crate::{
     protocol::{FLOOR_ROWS, Reply, RowOp, RowOutcome, Table, malformed},
     read_only,
     recovery::Recovery,
+    signals::Wanted,
     statement::Statement,
 };
 
@@ -43,13 +43,16 @@ pub(crate) trait Database: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// As [`Store::hints`].
-    fn hints(&self, _key: &str) -> BoxStream<'static, ()> {
-        Box::pin(stream::pending())
+    /// Whether a connection has been replaced since the last call, on a server with lazy commits.
+    fn has_reconnected(&self) -> bool {
+        false
     }
 
-    /// As [`Store::announce`].
-    async fn announce(&self, _key: &str) {}
+    /// The signals that [`Self::run`] raises before its statements. It lowers all others after them.
+    fn signals(&self) -> &Wanted;
+
+    /// As [`Signals::wait`].
+    fn wait(self: Arc<Self>, ids: &[u64]) -> SignalWait;
 
     fn warnings(&self) -> Vec<String> {
         Vec::new()
@@ -102,7 +105,8 @@ pub(crate) fn driver<D: Database, const N: usize>(
         });
         let renewals =
             databases.get(1).map(|database| Arc::new(SqlStore::new(&session, database, true)) as _);
-        SqlStore { renewals, ..SqlStore::new(&session, &databases[0], false) }
+        let for_waits = databases[N - 1].clone();
+        SqlStore { renewals, for_waits, ..SqlStore::new(&session, &databases[0], false) }
     })
 }
 
@@ -147,7 +151,7 @@ impl Session {
             return script.outcomes(&run_on_table(&**database, table, &script.statements).await?);
         };
         let (check, own_row) = recovery.check(table, ops);
-        let may_show_a_grant = ops.iter().any(|op| !matches!(op, RowOp::Delete { .. }));
+        let may_show_a_grant = ops.iter().any(RowOp::may_show_a_grant);
         script.statements.extend(may_show_a_grant.then_some(check));
         let replies = run_on_table(&**database, table, &script.statements).await?;
         let outcomes = script.outcomes(&replies)?;
@@ -168,6 +172,7 @@ struct SqlStore {
     database: Arc<dyn Database>,
     batcher: Batcher<RowOp, RowOutcome>,
     renewals: Option<Arc<dyn Store>>,
+    for_waits: Arc<dyn Database>,
 }
 
 impl SqlStore {
@@ -185,12 +190,23 @@ impl SqlStore {
             }
         };
         let batcher = Batcher::spawn(1, OPS_PER_SCRIPT, send);
-        Self { session: session.clone(), database: database.clone(), batcher, renewals: None }
+        Self {
+            session: session.clone(),
+            database: database.clone(),
+            batcher,
+            renewals: None,
+            for_waits: database.clone(),
+        }
     }
 
     async fn items(&self, op: RowOp) -> Result<Vec<(String, Item)>> {
         let RowOutcome::Items(items) = self.batcher.call(op).await? else { return Err(mismatch()) };
         Ok(items)
+    }
+
+    async fn delete_row(&self, key: &str, expected: &str, is_lazy: bool) -> Result<bool> {
+        let op = RowOp::Delete { key: key.to_owned(), version: number(expected)?, is_lazy };
+        Ok(self.swap(op).await?.is_some())
     }
 
     async fn swap(&self, op: RowOp) -> Result<Option<u64>> {
@@ -278,10 +294,7 @@ impl Store for SqlStore {
     }
 
     async fn delete(&self, key: &str, expected: &str) -> Result<bool> {
-        Ok(self
-            .swap(RowOp::Delete { key: key.to_owned(), version: number(expected)? })
-            .await?
-            .is_some())
+        self.delete_row(key, expected, false).await
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Item)>> {
@@ -308,12 +321,12 @@ impl Store for SqlStore {
         self.renewals.clone()
     }
 
-    fn hints(&self, key: &str) -> BoxStream<'static, ()> {
-        self.database.hints(key)
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
     }
 
-    async fn announce(&self, key: &str) {
-        self.database.announce(key).await;
+    fn signals(&self) -> Option<&dyn Signals> {
+        Some(self)
     }
 
     fn gate(&self) -> Option<&Gate> {
@@ -333,5 +346,37 @@ impl Store for SqlStore {
 
     async fn warnings(&self) -> Vec<String> {
         self.database.warnings()
+    }
+}
+
+#[async_trait]
+impl Editor for SqlStore {
+    async fn edit(&self, key: &str, edit: Edit) -> Result<Edited> {
+        match self.batcher.call(RowOp::Edit { key: key.to_owned(), edit }).await? {
+            RowOutcome::Edited(edited) => Ok(edited),
+            _ => Err(mismatch()),
+        }
+    }
+
+    async fn delete_lazily(&self, key: &str, expected: &str) -> Result<bool> {
+        self.delete_row(key, expected, true).await
+    }
+
+    fn may_have_undone_deletes(&self) -> bool {
+        self.database.has_reconnected()
+    }
+}
+
+impl Signals for SqlStore {
+    fn raise(&self, id: u64) {
+        self.database.signals().0.lock().insert(id);
+    }
+
+    fn lower(&self, id: u64) {
+        self.database.signals().0.lock().remove(&id);
+    }
+
+    fn wait(&self, ids: &[u64]) -> SignalWait {
+        self.for_waits.clone().wait(ids)
     }
 }

@@ -242,9 +242,13 @@ fn idle_waiters_cost_only_renewals_and_polls() {
         }
         let before = link.requests();
         sleep(TTL * 10).await;
-        // Seven renewals in a TTL. On a store also five polls a second, and a few looks at the
+        // Seven renewals in a TTL. On a store also five polls a second, or one if it has signals; and a few looks at the
         // holder's session and sweeps.
-        let expected = if let Kind::Queues { .. } = world.kind { 69..=70 } else { 569..=620 };
+        let expected = match world.kind {
+            Kind::Queues { .. } => 69..=70,
+            Kind::Store { .. } => 569..=620,
+            Kind::Database => 169..=220,
+        };
         assert!(expected.contains(&(link.requests() - before)), "{}", link.requests() - before);
     });
 }

@@ -212,6 +212,11 @@ fn random_runs_keep_the_contract_on_a_store() {
 }
 
 #[test]
+fn random_runs_keep_the_contract_on_a_store_with_edits_and_signals() {
+    explore(|seed| world(Kind::Database, seed), &["late append", "late edit"]);
+}
+
+#[test]
 fn run_replays_exactly_from_its_seed() {
     for new_world in [queue_world, store_world] {
         let mut traces = BTreeSet::new();

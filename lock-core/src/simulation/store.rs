@@ -1,16 +1,21 @@
-//! A store in memory, behind a [`Link`]. It sends no notifications.
+//! A store in memory, behind a [`Link`]. It sends no hints.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{ms, network::Link};
 use crate::{
     api::{Error, ErrorKind, Result},
-    store::{Item, Page, Store},
-    system,
+    store::{Edit, Edited, Editor, Item, Page, SignalWait, Signals, Store},
+    system::{self, watch},
 };
 
 /// A way to break the store's contract, which the checker must notice.
@@ -38,6 +43,11 @@ pub(crate) struct Data {
     pub(crate) writes: u128,
     /// How many items have been listed.
     pub(crate) listed: usize,
+    /// Whether it has an [`Editor`] and [`Signals`].
+    pub(super) has_shortcuts: bool,
+    /// Set until a client has heard of it.
+    pub(crate) has_crashed: bool,
+    pub(crate) raised: watch::Sender<BTreeSet<u64>>,
 }
 
 impl Data {
@@ -54,6 +64,9 @@ impl Data {
             versions_rise,
             writes: 0,
             listed: 0,
+            has_shortcuts: false,
+            has_crashed: false,
+            raised: watch::Sender::new(BTreeSet::new()),
         }
     }
 
@@ -88,6 +101,12 @@ impl Data {
         self.items.get(key).map(|item| Item { now: self.now(), ..item.clone() })
     }
 
+    fn edit(&mut self, key: &str, edit: &Edit) -> Option<String> {
+        let Item { value, version, .. } = self.items.get(key)?.clone();
+        let value = edit.apply(&value, u64::try_from(self.writes + 1).ok()?)?;
+        self.swap(key, Some(&value), Some(&version))
+    }
+
     /// Without a value, it deletes.
     fn swap(&mut self, key: &str, value: Option<&str>, expected: Option<&str>) -> Option<String> {
         let is_unchecked = value.is_none() && self.defect == Some(Defect::DeleteIgnoresVersion);
@@ -116,13 +135,48 @@ impl Data {
 pub(super) struct FakeStore {
     pub(super) data: Arc<Mutex<Data>>,
     pub(super) link: Link,
+    /// The signals that the next request lowers.
+    pub(super) lowering: Arc<Mutex<Vec<u64>>>,
 }
 
 impl FakeStore {
     async fn call<T>(&self, request: &str, serve: impl FnOnce(&mut Data) -> T) -> Result<T> {
         let panics = self.data.lock().panics_in.take_if(|start| request.starts_with(*start));
         assert!(panics.is_none(), "trouble in the store");
-        self.link.round_trip(request, async { Ok(serve(&mut self.data.lock())) }).await
+        let serve = async {
+            let data = &mut *self.data.lock();
+            for id in self.lowering.lock().drain(..) {
+                data.raised.send_if_modified(|raised| raised.remove(&id));
+            }
+            Ok(serve(data))
+        };
+        self.link.round_trip(request, serve).await
+    }
+
+    /// A write that is lost may arrive later, which reaches `late_case` if it succeeds.
+    async fn change(
+        &self,
+        request: String,
+        late_case: &'static str,
+        write: impl Fn(&mut Data) -> Option<String> + Send + Sync + 'static,
+    ) -> Result<Option<String>> {
+        let mut has_arrived = false;
+        let arrive = |data: &mut Data| {
+            has_arrived = true;
+            write(data)
+        };
+        let outcome = self.call(&request, arrive).await;
+        if !has_arrived && let Some(delay) = self.link.late_delivery() {
+            let this = self.clone();
+            tokio::spawn(async move {
+                sleep(delay).await;
+                if write(&mut this.data.lock()).is_some() {
+                    this.link.log.write(format_args!("late {request}"));
+                    this.link.log.reach(late_case);
+                }
+            });
+        }
+        outcome
     }
 
     async fn swap(
@@ -131,31 +185,17 @@ impl FakeStore {
         value: Option<&str>,
         expected: Option<&str>,
     ) -> Result<Option<String>> {
-        let mut has_arrived = false;
-        let swap = |data: &mut Data| {
-            has_arrived = true;
-            data.swap(key, value, expected)
-        };
-        let outcome = self.call(&format!("swap {key} {value:?}"), swap).await;
         if key.contains("/inbox/") && value.is_some() {
             self.link.log.reach("call for help");
         }
-        if !has_arrived && let Some(delay) = self.link.late_delivery() {
-            let (this, key) = (self.clone(), key.to_owned());
-            let (value, expected) = (value.map(str::to_owned), expected.map(str::to_owned));
-            tokio::spawn(async move {
-                sleep(delay).await;
-                if this.data.lock().swap(&key, value.as_deref(), expected.as_deref()).is_some() {
-                    this.link.log.write(format_args!("late swap {key} {value:?}"));
-                    this.link.log.reach(if expected.is_some() {
-                        "late swap"
-                    } else {
-                        "late create"
-                    });
-                }
-            });
-        }
-        outcome
+        let request = format!("swap {key} {value:?}");
+        let late_case = if expected.is_some() { "late swap" } else { "late create" };
+        let (key, value, expected) =
+            (key.to_owned(), value.map(str::to_owned), expected.map(str::to_owned));
+        self.change(request, late_case, move |data| {
+            data.swap(&key, value.as_deref(), expected.as_deref())
+        })
+        .await
     }
 }
 
@@ -197,5 +237,54 @@ impl Store for FakeStore {
 
     fn max_value(&self) -> usize {
         self.data.lock().max_value
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        self.data.lock().has_shortcuts.then_some(self)
+    }
+
+    fn signals(&self) -> Option<&dyn Signals> {
+        self.data.lock().has_shortcuts.then_some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for FakeStore {
+    async fn edit(&self, key: &str, edit: Edit) -> Result<Edited> {
+        let (request, own_key) = (format!("edit {key} {edit:?}"), key.to_owned());
+        let late_case = if edit.old == edit.new { "late append" } else { "late edit" };
+        let reads_back = edit.reads_back;
+        let version =
+            self.change(request, late_case, move |data| data.edit(&own_key, &edit)).await?;
+        let item = self.data.lock().read(key).filter(|_| reads_back);
+        Ok(Edited { is_applied: version.is_some(), item })
+    }
+
+    async fn delete_lazily(&self, key: &str, expected: &str) -> Result<bool> {
+        self.delete(key, expected).await
+    }
+
+    fn may_have_undone_deletes(&self) -> bool {
+        std::mem::take(&mut self.data.lock().has_crashed)
+    }
+}
+
+impl Signals for FakeStore {
+    fn raise(&self, id: u64) {
+        self.data.lock().raised.send_if_modified(|raised| raised.insert(id));
+    }
+
+    fn lower(&self, id: u64) {
+        self.lowering.lock().push(id);
+    }
+
+    fn wait(&self, ids: &[u64]) -> SignalWait {
+        let (mut raised, ids) = (self.data.lock().raised.subscribe(), ids.to_vec());
+        let lowered = async move {
+            while ids.iter().all(|id| raised.borrow_and_update().contains(id))
+                && raised.changed().await.is_ok()
+            {}
+        };
+        SignalWait { lowered: lowered.boxed(), prompt_from: Instant::now() }
     }
 }

@@ -37,17 +37,20 @@ pub(crate) enum Kind {
     Queues { proof_lag: usize },
     /// A store whose clock moves in steps of `tick`.
     Store { versions_rise: bool, tick: Duration },
+    /// A store with edits and signals.
+    Database,
 }
 
 impl Kind {
     pub(crate) const QUEUES: Self = Self::Queues { proof_lag: 0 };
     pub(crate) const STORE: Self = Self::Store { versions_rise: true, tick: ms(1) };
     /// Each protocol at its best, and at its worst.
-    pub(super) const ALL: [Self; 4] = [
+    pub(super) const ALL: [Self; 5] = [
         Self::QUEUES,
         Self::Queues { proof_lag: 2 },
         Self::STORE,
         Self::Store { versions_rise: false, tick: ms(1000) },
+        Self::Database,
     ];
 }
 
@@ -94,6 +97,11 @@ impl World {
             Kind::Store { versions_rise, tick } => {
                 Server::Store(Arc::new(Mutex::new(Data::new(versions_rise, tick))))
             }
+            Kind::Database => {
+                let mut data = Data::new(true, ms(1));
+                data.has_shortcuts = true;
+                Server::Store(Arc::new(Mutex::new(data)))
+            }
         };
         Self { kind, log: Log::default(), server, clock_rate: 1.0, clients: AtomicUsize::new(0) }
     }
@@ -118,7 +126,8 @@ impl World {
                 Engine::connect(driver, name, settings).await
             }
             Server::Store(data) => {
-                let store = FakeStore { data: data.clone(), link: link.clone() };
+                let store =
+                    FakeStore { data: data.clone(), link: link.clone(), lowering: Arc::default() };
                 let driver = StoreDriver::new(&settings, move || store.clone());
                 Engine::connect(driver, name, settings).await
             }
@@ -147,6 +156,7 @@ impl World {
         match self.kind {
             Kind::Queues { .. } => ms(20),
             Kind::Store { tick, .. } => ms(220) + tick * 2,
+            Kind::Database => ms(222),
         }
     }
 

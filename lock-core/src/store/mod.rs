@@ -7,15 +7,18 @@
 //! and a second clock agrees. Whoever sees that deletes it by version, and only then removes its
 //! entries, so a renewal that comes late fails and revives nothing.
 
+mod edit;
 mod liveness;
 #[cfg(test)]
 mod model;
 mod namespace;
 mod pace;
+mod poll;
 mod queue;
 mod race;
 mod session;
 mod shared;
+mod shortcuts;
 mod stored_queue;
 mod swap;
 mod sweep;
@@ -24,4 +27,5 @@ mod tests;
 mod traits;
 
 pub use session::StoreDriver;
+pub use shortcuts::{Edit, Edited, Editor, SignalWait, Signals};
 pub use traits::{Item, Page, Store};

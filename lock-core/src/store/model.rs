@@ -1,7 +1,7 @@
 //! Checks every interleaving of three clients that each take one name, with a lost reply or a late
-//! write, expiry, and a rollback of the store.
+//! write, expiry, and a rollback of the store. The store has only compare-and-swap, or edits too.
 //!
-//! The decisions are the driver's own: how an operation changes a queue, how entries are numbered and
+//! The decisions are the driver's own: how an operation changes a queue, the edit for that, how entries are numbered and
 //! pruned, when a session is over, when a guard runs out, what an entry's status is, and the gate. The
 //! model supplies the store, the clock, and the order of the requests. A run lasts one TTL, and a rollback
 //! comes in its first second, so that its wait ends within the run.
@@ -12,8 +12,11 @@ use stateright::{Checker, HasDiscoveries, Model, Property};
 use tokio::time::Instant;
 
 use super::{
+    edit,
     liveness::{SessionId, time_left},
+    namespace::COMPLETE,
     queue::{admit, status_by_rule},
+    shortcuts::Edit,
     stored_queue::StoredQueue,
 };
 use crate::{
@@ -32,6 +35,7 @@ enum Defect {
     NoWaitAfterRollback,
     VersionsRollBackToo,
     SessionEndsEarly,
+    EditIgnoresNonce,
 }
 
 #[derive(Clone, Copy)]
@@ -40,10 +44,14 @@ struct Protocol {
     /// Whether one write may lose its reply, or land late.
     has_write_fault: bool,
     has_rollback: bool,
+    has_edits: bool,
 }
 
-const WRITE_FAULT: Protocol = Protocol { defect: None, has_write_fault: true, has_rollback: false };
-const ROLLBACK: Protocol = Protocol { defect: None, has_write_fault: false, has_rollback: true };
+const WRITE_FAULT: Protocol =
+    Protocol { defect: None, has_write_fault: true, has_rollback: false, has_edits: false };
+const ROLLBACK: Protocol =
+    Protocol { defect: None, has_write_fault: false, has_rollback: true, has_edits: false };
+const EDITS: Protocol = Protocol { has_edits: true, ..WRITE_FAULT };
 
 /// A queue and its version, if it exists.
 type View = Option<(u8, StoredQueue)>;
@@ -51,6 +59,8 @@ type View = Option<(u8, StoredQueue)>;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Data {
     queue: View,
+    /// The version of the last write that was no append.
+    nonce: u8,
     /// When each session was last written, if it exists.
     sessions: [Option<u8>; 3],
 }
@@ -68,12 +78,20 @@ enum Phase {
     Done,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Write {
+    /// With the version that was read.
+    Swap(Option<u8>, StoredQueue),
+    /// With the nonce that was read, unless it is an append.
+    Edit(Option<u8>, Edit),
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Client {
     phase: Phase,
     proven: u8,
-    /// The version that it has read, and the queue that it is about to write.
-    write: Option<(Option<u8>, StoredQueue)>,
+    /// What it is about to send.
+    write: Option<Write>,
     is_known_dead: bool,
 }
 
@@ -82,7 +100,7 @@ enum Fault {
     #[default]
     Unused,
     /// This write is on its way, and its client has given it up.
-    Delayed(Option<u8>, StoredQueue),
+    Delayed(Write),
     LandedLate,
     Over,
 }
@@ -131,6 +149,18 @@ fn session(client: usize) -> SessionId {
     SessionId::from_bits(client as i64 + 1).unwrap()
 }
 
+/// Replaces the random nonce on the second line of `value`, so that equal states stay equal.
+fn with_nonce(value: &str, nonce: u8) -> String {
+    let end = value.match_indices('\n').nth(1).unwrap().0;
+    format!("{}{nonce:016x}{}", &value[..end - 16], &value[end..])
+}
+
+impl Data {
+    fn value(&self) -> Option<String> {
+        Some(with_nonce(&self.queue.as_ref()?.1.to_value().unwrap(), self.nonce))
+    }
+}
+
 impl State {
     fn is_alive(&self, client: usize) -> bool {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -154,25 +184,59 @@ impl State {
     /// The sequence of the client's entry, and whether the rule grants it.
     fn find(&self, client: usize) -> Option<(u64, bool)> {
         let (queue, id) = (self.read(), EntryId(client as u64));
-        Some((queue.lines.iter().find(|line| line.id == id)?.sequence?, queue.grants(id)))
+        let (line, is_granted) = queue.with_grants().find(|(line, _)| line.id == id)?;
+        Some((line.sequence?, is_granted))
     }
 }
 
 impl Protocol {
-    fn swap(&self, state: &mut State, expected: Option<u8>, queue: StoredQueue) -> bool {
-        let version = state.data.queue.as_ref().map(|(version, _)| *version);
-        if version != expected && self.defect != Some(Defect::WriteIgnoresVersion) {
-            return false;
+    /// The store applies a write, if its condition holds.
+    fn land(&self, state: &mut State, write: Write) -> bool {
+        let next = state.last_version + 1;
+        let (queue, is_append) = match write {
+            Write::Swap(expected, queue) => {
+                let version = state.data.queue.as_ref().map(|(version, _)| *version);
+                if version != expected && self.defect != Some(Defect::WriteIgnoresVersion) {
+                    return false;
+                }
+                (queue, false)
+            }
+            Write::Edit(nonce, edit) => {
+                let Some(mut value) = state.data.value() else { return false };
+                if self.defect == Some(Defect::EditIgnoresNonce) && nonce.is_some() {
+                    value = edit.old.clone();
+                }
+                let Some(value) = edit.apply(&value, next.into()) else { return false };
+                let body = value.splitn(3, '\n').nth(2).unwrap();
+                (StoredQueue::parse(body, Duration::ZERO).unwrap(), nonce.is_none())
+            }
+        };
+        state.last_version = next;
+        state.data.queue = (!queue.lines.is_empty()).then_some((next, queue));
+        if self.has_edits && !is_append {
+            state.data.nonce = next;
         }
-        state.last_version += 1;
-        state.data.queue = (!queue.lines.is_empty()).then_some((state.last_version, queue));
         true
+    }
+
+    /// The write that makes `queue` of the one in the store. A retried join must fence, so it is no edit.
+    fn plan(&self, state: &State, queue: StoredQueue, op: Op, is_retry: bool) -> Write {
+        let value = (self.has_edits && !is_retry).then(|| state.data.value()).flatten();
+        let between = |value: String| edit::between((&value, &state.read()), &queue, &[op], 1000);
+        match value.map(between).and_then(Result::unwrap) {
+            Some(edit) if edit.old == COMPLETE => Write::Edit(None, edit),
+            Some(mut edit) => {
+                edit.new = with_nonce(&edit.new, 0);
+                Write::Edit(Some(state.data.nonce), edit)
+            }
+            None => Write::Swap(state.data.queue.as_ref().map(|(version, _)| *version), queue),
+        }
     }
 
     fn request(&self, state: &mut State, at: usize) {
         let (entry, phase) = (Entry::for_test(at as u64, Mode::Exclusive), state.clients[at].phase);
-        if let Some((expected, queue)) = state.clients[at].write.take() {
-            if self.swap(state, expected, queue) {
+        if let Some(write) = state.clients[at].write.take() {
+            if self.land(state, write) {
                 self.answered(state, at);
             }
             return;
@@ -194,9 +258,9 @@ impl Protocol {
         let mut queue = read.clone();
         queue.apply(&op, session(at), now, usize::MAX).unwrap();
         queue.prune(now, |_, entry| state.clients[entry.0 as usize].is_known_dead);
-        if queue != read || phase == (Phase::Joining { is_retry: true }) {
-            state.clients[at].write =
-                Some((state.data.queue.as_ref().map(|(version, _)| *version), queue));
+        let is_retry = phase == (Phase::Joining { is_retry: true });
+        if queue != read || is_retry {
+            state.clients[at].write = Some(self.plan(state, queue, op, is_retry));
         } else {
             self.answered(state, at);
         }
@@ -253,20 +317,27 @@ impl Protocol {
 
     /// States that differ only in this are then visited once.
     fn forget_what_cannot_matter(&self, state: &mut State) {
-        let version = |data: &Data| data.queue.as_ref().map(|(version, _)| *version);
         let backup =
-            if let Rollback::BackedUp(data) = &state.rollback { version(data) } else { None };
-        let possible = [None, version(&state.data), backup];
-        let must_fail = |expected| {
-            !possible.contains(&expected) && self.defect != Some(Defect::WriteIgnoresVersion)
+            if let Rollback::BackedUp(data) = &state.rollback { data } else { &state.data };
+        let versions =
+            [&state.data, backup].map(|data| data.queue.as_ref().map(|(version, _)| *version));
+        let nonces = [state.data.nonce, backup.nonce];
+        let must_fail = |write: &Write| match write {
+            Write::Swap(expected @ Some(_), _) => {
+                !versions.contains(expected) && self.defect != Some(Defect::WriteIgnoresVersion)
+            }
+            Write::Edit(Some(nonce), _) => {
+                !nonces.contains(nonce) && self.defect != Some(Defect::EditIgnoresNonce)
+            }
+            _ => false,
         };
-        if matches!(state.fault, Fault::Delayed(expected, _) if must_fail(expected)) {
+        if matches!(&state.fault, Fault::Delayed(write) if must_fail(write)) {
             state.fault = Fault::Over;
         }
         for at in 0..3 {
             let has_expired = state.clients[at].phase != Phase::Unborn && !state.is_alive(at);
             let client = &mut state.clients[at];
-            client.write.take_if(|(expected, _)| must_fail(*expected) || has_expired);
+            client.write.take_if(|write| must_fail(write) || has_expired);
             if has_expired && !matches!(client.phase, Phase::Holding(_)) {
                 client.phase = Phase::Done;
             }
@@ -346,19 +417,19 @@ impl Model for Protocol {
                 (state.data, state.rollback) = (data, Rollback::Done(state.last_version + 1, None));
             }
             Step::DeliverLate => {
-                let Fault::Delayed(expected, queue) = state.fault.clone() else { return None };
-                let has_landed = self.swap(&mut state, expected, queue);
+                let Fault::Delayed(write) = state.fault.clone() else { return None };
+                let has_landed = self.land(&mut state, write);
                 state.fault = if has_landed { Fault::LandedLate } else { Fault::Over };
             }
             Step::Request(at) => self.request(&mut state, at),
             Step::LoseReply(at) | Step::Delay(at) => {
-                let (expected, queue) = state.clients[at].write.take()?;
+                let write = state.clients[at].write.take()?;
                 if let Phase::Joining { is_retry } = &mut state.clients[at].phase {
                     *is_retry = true;
                 }
-                state.fault = Fault::Delayed(expected, queue.clone());
+                state.fault = Fault::Delayed(write.clone());
                 if step == Step::LoseReply(at) {
-                    self.swap(&mut state, expected, queue);
+                    self.land(&mut state, write);
                     state.fault = Fault::Over;
                 }
             }
@@ -402,6 +473,7 @@ fn check(protocol: Protocol) {
 #[test]
 fn no_lost_reply_or_late_write_gives_two_holders_or_a_falling_token() {
     check(WRITE_FAULT);
+    check(EDITS);
 }
 
 #[test]
@@ -414,6 +486,7 @@ fn planted_defects_are_caught() {
     for (protocol, defect, property) in [
         (WRITE_FAULT, Defect::WriteIgnoresVersion, "one holder"),
         (WRITE_FAULT, Defect::SessionEndsEarly, "one holder"),
+        (EDITS, Defect::EditIgnoresNonce, "one holder"),
         (ROLLBACK, Defect::NoWaitAfterRollback, "one holder"),
         (ROLLBACK, Defect::VersionsRollBackToo, "tokens rise"),
     ] {
@@ -429,5 +502,10 @@ mod long {
     #[test]
     fn no_write_fault_with_a_rollback_gives_two_holders_or_a_falling_token() {
         check(Protocol { has_rollback: true, ..WRITE_FAULT });
+    }
+
+    #[test]
+    fn no_rollback_of_edits_gives_two_holders_or_a_falling_token() {
+        check(Protocol { has_edits: true, ..ROLLBACK });
     }
 }

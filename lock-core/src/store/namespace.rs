@@ -1,7 +1,7 @@
 //! The keys of a namespace, what every value starts with, and the time limit on each call.
 //!
-//! A value's first line is a summary for operators. The second is `lock-any/1 <nonce>`, and the rest
-//! is the body.
+//! A value's first line is a summary for operators. The second is `lock-any/1 <nonce>`, perhaps
+//! with the word `complete` before the nonce. The rest is the body.
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
@@ -17,6 +17,9 @@ use crate::{
 };
 
 const FORMAT: &str = "lock-any/1";
+/// Starts the second line of a queue that leaves nothing to be worked out from its version or its time.
+/// Only such a queue can be appended to.
+pub(super) const COMPLETE: &str = "\nlock-any/1 complete ";
 
 pub(super) const QUEUES: &str = "locks";
 pub(super) const SESSIONS: &str = "sessions";
@@ -53,7 +56,7 @@ impl Namespace {
     }
 
     pub(super) async fn read(&self, key: &str) -> Result<Option<Item>> {
-        within(self.limit, self.store.read(key)).await
+        self.call(self.store.read(key)).await
     }
 
     /// Shows that the store answers, and lets this client read.
@@ -68,15 +71,25 @@ impl Namespace {
         body: impl Display,
         expected: Option<&str>,
     ) -> Result<Option<String>> {
-        let value = format!(
-            "{summary}\n{FORMAT} {:016x}\n{body}",
-            random_id().map_err(Error::no_randomness)?
-        );
-        within(self.limit, self.store.write(key, &value, expected)).await
+        self.write_value(key, &new_value(summary, false, body)?, expected).await
+    }
+
+    pub(super) async fn write_value(
+        &self,
+        key: &str,
+        value: &str,
+        expected: Option<&str>,
+    ) -> Result<Option<String>> {
+        self.call(self.store.write(key, value, expected)).await
+    }
+
+    /// Puts the time limit on a call to the store.
+    pub(super) async fn call<T>(&self, call: BoxFuture<'_, Result<T>>) -> Result<T> {
+        within(self.limit, call).await
     }
 
     pub(super) async fn delete(&self, key: &str, expected: &str) -> Result<bool> {
-        within(self.limit, self.store.delete(key, expected)).await
+        self.call(self.store.delete(key, expected)).await
     }
 
     /// The names in `folder` that start with `start`.
@@ -89,7 +102,7 @@ impl Namespace {
     /// As [`Store::list_page`], with names in place of keys.
     pub(super) async fn page(&self, folder: &str, from: &str, limit: usize) -> Result<Page> {
         let prefix = self.key(folder, "");
-        let page = within(self.limit, self.store.list_page(&prefix, from, limit)).await?;
+        let page = self.call(self.store.list_page(&prefix, from, limit)).await?;
         Ok(Page { items: self.by_name(folder, page.items), ..page })
     }
 
@@ -107,6 +120,15 @@ impl Namespace {
 async fn within<T>(limit: Duration, call: BoxFuture<'_, Result<T>>) -> Result<T> {
     let no_answer = |_| Error::unavailable(format!("no answer within {limit:?}"));
     timeout(limit, call).await.map_err(no_answer)?
+}
+
+/// A value that differs from all others.
+pub(super) fn new_value(summary: &str, is_complete: bool, body: impl Display) -> Result<String> {
+    let nonce = random_id().map_err(Error::no_randomness)?;
+    Ok(match is_complete {
+        true => format!("{summary}{COMPLETE}{nonce:016x}\n{body}"),
+        false => format!("{summary}\n{FORMAT} {nonce:016x}\n{body}"),
+    })
 }
 
 /// Parses the body of the value at `key`.

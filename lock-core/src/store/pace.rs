@@ -6,10 +6,14 @@ use tokio::time::Instant;
 
 use crate::proto::EntryId;
 
-/// The longest pause between polls.
+/// The pause between polls of a queue that stands still.
 pub(super) const POLL: Duration = Duration::from_millis(200);
-/// The same where hints are complete. Such a poll only makes up for a hint that was lost unnoticed.
+/// The pause where hints are complete. Such a poll only makes up for a hint that was lost unnoticed.
 pub(super) const RARE_POLL: Duration = Duration::from_secs(2);
+/// The pause while a signal is awaited. Such a poll finds an entry that somebody else has removed.
+pub(super) const SIGNAL_POLL: Duration = Duration::from_secs(1);
+/// The pause of the next in line, if the store has signals but the holder has raised none.
+pub(super) const QUICK_POLL: Duration = Duration::from_millis(80);
 const SHORTEST: Duration = Duration::from_millis(1);
 
 /// Follows how fast a queue moves, so that a client polls when its turn is near.
@@ -37,11 +41,23 @@ impl Pace {
         self.waiting = first.map(|(id, distance)| (id, distance, now));
     }
 
-    /// Half the time that those ahead are likely to need. While nothing moves, it grows.
-    pub(super) fn pause(&self, now: Instant) -> Duration {
-        let Some((_, distance, since)) = self.waiting else { return POLL };
+    /// Polls as if the queue had just moved.
+    pub(super) fn hurry(&mut self, now: Instant) {
+        if let Some((.., since)) = &mut self.waiting {
+            *since = now;
+        }
+    }
+
+    /// Whether the queue has not moved for a while.
+    pub(super) fn is_still(&self, now: Instant) -> bool {
+        self.step >= POLL || self.waiting.is_some_and(|(.., since)| now - since >= POLL * 4)
+    }
+
+    /// Half the time that those ahead are likely to need. While nothing moves, it grows to `slowest`.
+    pub(super) fn pause(&self, now: Instant, slowest: Duration) -> Duration {
+        let Some((_, distance, since)) = self.waiting else { return slowest };
         let others = self.step.max(SHORTEST).mul_f64((distance - 1) as f64 / 2.0);
-        others.max((now - since) / 4).clamp(SHORTEST, POLL)
+        others.min(RARE_POLL).max(((now - since) / 4).clamp(SHORTEST, slowest))
     }
 }
 
@@ -61,7 +77,7 @@ mod tests {
         let (start, ms, mut pace) = (Instant::now(), Duration::from_millis, Pace::default());
         let mut pause_at = |millis, distance| {
             pace.observe(Some((EntryId(1), distance)), start + ms(millis));
-            pace.pause(start + ms(millis))
+            pace.pause(start + ms(millis), POLL)
         };
         assert_eq!(pause_at(0, 21), ms(10));
         assert_eq!(pause_at(10, 11), ms(5));

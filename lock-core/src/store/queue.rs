@@ -1,15 +1,14 @@
-//! One name's queue on a store. Each batch of operations is one compare-and-swap, and one poll serves
+//! One name's queue on a store. Each batch of operations is one write, and one poll serves
 //! all of the session's waiters.
 
-use std::{future::pending, iter, ops::Range, sync::Arc};
+use std::{iter, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures_util::{FutureExt, StreamExt, stream::BoxStream};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep;
 
 use super::{
     liveness::{SessionId, report_revocation},
-    pace::{POLL, Pace, RARE_POLL},
+    poll::Poller,
     shared::Shared,
     stored_queue::{SEQUENCES_PER_NUMBER, StoredQueue},
     swap::{Swapped, Swapper, View},
@@ -23,8 +22,9 @@ use crate::{
 
 /// One write can number 256 entries: these, a helped client's, and those of the write before.
 const OPS_PER_SWAP: usize = 64;
-/// A client that is further back ignores hints, or every write would wake the whole queue.
-const NEAR: usize = 2;
+/// For this long after its last entry has left, a client remembers a queue that others are in. If it
+/// joins again meanwhile, it need not read the queue first.
+const MEMORY: Duration = Duration::from_millis(50);
 
 pub(super) struct StoreQueue {
     shared: Arc<Shared>,
@@ -34,10 +34,7 @@ pub(super) struct StoreQueue {
     /// The session's entries in that view: the sequence of each, and whether it is granted.
     own: HashMap<EntryId, (u64, bool)>,
     is_watched: bool,
-    pace: Pace,
-    /// The next poll is at the first hint within this time, or else at its end.
-    next_poll: Option<Range<Instant>>,
-    hints: Option<BoxStream<'static, ()>>,
+    poller: Poller,
 }
 
 #[async_trait]
@@ -60,44 +57,51 @@ impl Queue for StoreQueue {
         if self.view.is_none() {
             return Change::check_all(waiting);
         }
-        // The last swap or poll has shown all of the session's entries, whichever it was for.
-        let has_moved =
-            |entry: &&Entry| self.own.get(&entry.id) != Some(&(entry.sequence(), false));
-        let moved: Vec<_> = waiting.iter().filter(has_moved).collect();
-        if !moved.is_empty() {
-            let may_hold = |entry: &&Entry| {
-                matches!(self.status(entry, entry.sequence()), Ok(EntryStatus::Granted))
-            };
-            let ids = moved.iter().map(|entry| entry.id).collect();
-            return if moved.iter().all(may_hold) {
-                Change::Granted(ids)
-            } else {
-                Change::Check(ids)
-            };
+        if let Some(change) = self.change_in_view(waiting) {
+            return change;
         }
-        self.until_next_poll().await;
+        self.poller.next_poll().await;
         Change::check_all(waiting.get(..1).unwrap_or_default())
+    }
+
+    async fn idle(&mut self) {
+        let has_rivals = self.view.as_ref().is_some_and(|view| view.queue.lines.len() > self.own.len());
+        // Where joins race, that would let those who have just left win every time.
+        if has_rivals && self.shared.namespace.store.editor().is_some() {
+            sleep(MEMORY).await;
+        }
     }
 }
 
 impl StoreQueue {
     pub(super) fn new(shared: Arc<Shared>, name: &str) -> Self {
+        let swapper = Swapper::new(shared.clone(), name);
         Self {
-            swapper: Swapper::new(shared.clone(), name),
+            poller: Poller::new(shared.clone(), swapper.key.clone()),
+            swapper,
             shared,
             view: Some(View::default()),
             own: HashMap::default(),
             is_watched: false,
-            pace: Pace::default(),
-            next_poll: None,
-            hints: None,
         }
+    }
+
+    /// The last view shows all of the session's entries, whichever of them it was read for.
+    fn change_in_view(&self, waiting: &[Entry]) -> Option<Change> {
+        let has_moved =
+            |entry: &&Entry| self.own.get(&entry.id) != Some(&(entry.sequence(), false));
+        let moved: Vec<_> = waiting.iter().filter(has_moved).collect();
+        let may_hold = |entry: &&Entry| {
+            matches!(self.status(entry, entry.sequence()), Ok(EntryStatus::Granted))
+        };
+        let change = if moved.iter().all(may_hold) { Change::Granted } else { Change::Check };
+        (!moved.is_empty()).then(|| change(moved.iter().map(|entry| entry.id).collect()))
     }
 
     async fn apply_in_one_swap(&mut self, mut ops: Vec<Op>) -> Result<Vec<Result<Outcome>>> {
         for op in &mut ops {
+            self.shared.note_sending(op);
             match op {
-                Op::Join(entry, _) => drop(self.shared.entries.lock().insert(entry.id, None)),
                 Op::Watch => self.is_watched = true,
                 // The holder is told first, so that it learns of it even if this client dies in between.
                 Op::Revoke(stored, _, ttl) => {
@@ -108,11 +112,11 @@ impl StoreQueue {
                 _ => {}
             }
         }
-        // What follows sees the changes that have been hinted at so far.
-        while self.hints.as_mut().and_then(|hints| hints.next().now_or_never()?).is_some() {}
+        self.poller.skip_hints();
         let Swapped { view, found, was_helped, next_expiry } =
             self.swapper.run(self.view.take(), &ops).await?;
-        self.learn(view, next_expiry);
+        self.poller.plan(&view.queue, self.is_watched, next_expiry);
+        self.learn(view);
         let outcome = |(op, found): (&Op, Result<bool>)| self.outcome(op, found?, was_helped);
         Ok(ops.iter().zip(found).map(outcome).collect())
     }
@@ -161,54 +165,15 @@ impl StoreQueue {
         }
     }
 
-    /// Takes note of the queue, and plans the next poll. `next_expiry` is that of a session or keep.
-    fn learn(&mut self, view: View, next_expiry: Option<Instant>) {
-        let (now, store) = (Instant::now(), &self.shared.namespace.store);
-        let mut nearest = None::<(EntryId, usize)>;
+    fn learn(&mut self, view: View) {
         self.own.clear();
-        for (ahead, (line, is_granted)) in view.queue.with_grants().enumerate() {
-            if line.session != Some(self.shared.session) {
-                continue;
-            }
-            self.own.insert(line.id, (line.sequence.unwrap_or(0), is_granted));
-            let distance = ahead.saturating_sub(line.mode.limit()) + 1;
-            if !is_granted && nearest.is_none_or(|(_, least)| distance < least) {
-                nearest = Some((line.id, distance));
+        for (line, is_granted) in view.queue.with_grants() {
+            // A join that lands late may add a second line for an entry. The first one counts.
+            if line.session == Some(self.shared.session) {
+                self.own.entry(line.id).or_insert((line.sequence.unwrap_or(0), is_granted));
             }
         }
         self.view = Some(view);
-        self.pace.observe(nearest, now);
-
-        let is_near = self.is_watched || nearest.is_some_and(|(_, distance)| distance <= NEAR);
-        if is_near || nearest.is_some() && store.hints_are_complete() {
-            self.hints.get_or_insert_with(|| store.hints(&self.swapper.key).fuse().boxed());
-        } else {
-            self.hints = None;
-        }
-        let paced = match self.pace.pause(now) {
-            POLL => self.shared.next_slow_poll(),
-            pause => now + pause,
-        };
-        let latest = if store.hints_are_complete() { now + RARE_POLL } else { paced };
-        let latest = next_expiry.map_or(latest, |expiry| expiry.min(latest));
-        self.next_poll = Some(if is_near { now } else { paced.min(latest) }..latest);
-    }
-
-    async fn until_next_poll(&mut self) {
-        let Some(Range { start: earliest, end: latest }) = self.next_poll else {
-            return pending().await;
-        };
-        let hint = async {
-            if earliest > Instant::now() {
-                sleep_until(earliest).await;
-            }
-            self.hints.as_mut()?.next().await
-        };
-        tokio::select! {
-            biased;
-            Some(()) = hint => {}
-            () = sleep_until(latest) => {}
-        }
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{
+    edit::only_joins,
     namespace::{INBOXES, parse},
     pace::POLL,
     shared::Shared,
@@ -29,6 +30,8 @@ const PATIENCE: Duration = Duration::from_millis(250);
 /// A client whose attempts take less than this soon wins by chance. It waits four times as long, which
 /// leaves the inbox free for those who need it.
 const NEAR: Duration = Duration::from_millis(20);
+/// Where joins are appended, help is seldom needed. Of a long queue, only about this many then look.
+const HELPERS: usize = 10;
 /// A leave of this id asks for a pause. No entry has it, so it does no harm to a client that applies it.
 const PAUSE: EntryId = EntryId(0);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -58,11 +61,22 @@ impl<'a> Race<'a> {
         self.posted.is_some()
     }
 
+    pub(super) fn has_adopted(&self) -> bool {
+        !self.adopted.is_empty()
+    }
+
     /// Adds to `queue` what a far client has posted. Only a client that joins a queue in use looks,
     /// since it may be one of those who keep another from winning.
     pub(super) async fn help_others(&mut self, view: &View, queue: &mut StoredQueue) -> Result<()> {
         let joins = self.ops.iter().any(|op| matches!(op, Op::Join(..)));
-        if self.conflicts == 0 && joins && view.version.is_some() && self.shared.may_help() {
+        let is_picked = self.shared.namespace.store.editor().is_none()
+            || fastrand::usize(..queue.lines.len().max(1)) < HELPERS;
+        if self.conflicts == 0
+            && joins
+            && view.version.is_some()
+            && is_picked
+            && self.shared.may_help()
+        {
             self.adopted = self.empty_inbox().await?;
         }
         for line in &self.adopted {
@@ -88,7 +102,7 @@ impl<'a> Race<'a> {
         if self.began.elapsed() >= EAGER {
             self.pauses += 1;
             // Joins back off ever further. For anything else, others may be waiting.
-            let can_wait = self.only_joins() && self.adopted.is_empty() && self.posted.is_none();
+            let can_wait = only_joins(self.ops) && !self.has_adopted() && self.posted.is_none();
             let (attempt, doublings) =
                 (started.elapsed(), if can_wait { self.pauses.min(8) } else { 0 });
             // Slow attempts are the sign of a store that the racers overload, so they pause for longer.
@@ -97,7 +111,7 @@ impl<'a> Race<'a> {
         }
         // A lone holder may come and go faster than a read and a write follow each other. A join that
         // guesses needs only to hit a moment when the name is free.
-        Ok((self.only_joins() && view.queue.lines.len() <= 1).then(View::default))
+        Ok((only_joins(self.ops) && view.queue.lines.len() <= 1).then(View::default))
     }
 
     /// Returns whether it has asked for help.
@@ -106,10 +120,6 @@ impl<'a> Race<'a> {
         // An inbox that stays behind grows too old to be followed, and is swept.
         let _ = self.shared.namespace.delete(&self.inbox(), version).await;
         true
-    }
-
-    fn only_joins(&self) -> bool {
-        self.ops.iter().all(|op| matches!(op, Op::Join(..) | Op::Check(_) | Op::Read | Op::Watch))
     }
 
     fn inbox(&self) -> String {
@@ -153,7 +163,7 @@ impl<'a> Race<'a> {
                     Vec::new()
                 });
             }
-            if !self.only_joins() {
+            if !only_joins(self.ops) {
                 break;
             }
             sleep(PAUSE_POLL).await;

@@ -18,6 +18,7 @@ use super::{
     namespace::{Namespace, QUEUES},
     queue::StoreQueue,
     shared::Shared,
+    shortcuts::Editor,
     swap::{Swapper, View},
     sweep::{names_in_use, sweep_all, sweep_some},
     traits::Store,
@@ -179,11 +180,17 @@ impl StoreSession {
     async fn look_for_lost_entries(&self, entries: &[Entry], renewal: &mut Renewal) {
         let wanted: Vec<_> = {
             let (own, mut revoked) = (self.shared.entries.lock(), self.own.revoked.lock());
-            let Upkeep { losses, unchecked, .. } = &mut *self.upkeep.lock();
+            let Upkeep { losses, unchecked, next_sweep, .. } = &mut *self.upkeep.lock();
             let before =
                 std::mem::replace(losses, self.renewals.store.gate().map_or(0, Gate::losses));
-            if self.own.has_gone_back.swap(false, Relaxed) || before != *losses {
+            let has_lost_data = self.own.has_gone_back.swap(false, Relaxed) || before != *losses;
+            if has_lost_data {
                 unchecked.extend(own.keys());
+            }
+            // Entries that have left may be back, and only their session can tell that they are unused.
+            let editor = self.renewals.store.editor();
+            if editor.is_some_and(Editor::may_have_undone_deletes) || has_lost_data {
+                *next_sweep = Instant::now();
             }
             revoked.retain(|id| own.contains_key(id));
             unchecked.retain(|id| own.contains_key(id));

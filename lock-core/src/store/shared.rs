@@ -14,7 +14,6 @@ use tokio::time::Instant;
 use super::{
     liveness::{OtherSessions, SessionId},
     namespace::{COUNTERS, Namespace, parse},
-    pace::POLL,
     stored_queue::{Line, StoredQueue},
     swap::View,
 };
@@ -81,7 +80,18 @@ impl Shared {
         (queue, found)
     }
 
-    /// Keeps [`Self::entries`] up to date.
+    /// With [`Self::note_outcome`], keeps [`Self::entries`] and their signals up to date.
+    pub(super) fn note_sending(&self, op: &Op) {
+        if let Op::Join(entry, _) = op {
+            self.entries.lock().insert(entry.id, None);
+        }
+        match (op, self.namespace.store.signals()) {
+            (Op::Join(entry, _), Some(signals)) => signals.raise(entry.id.0),
+            (Op::Leave(entry) | Op::Detach(entry), Some(signals)) => signals.lower(entry.id.0),
+            _ => {}
+        }
+    }
+
     pub(super) fn note_outcome(&self, op: &Op, outcome: &Result<Outcome>) {
         let entries = &mut *self.entries.lock();
         match (op, outcome) {
@@ -109,6 +119,11 @@ impl Shared {
         }
         let entries = self.entries.lock();
         !entries.contains_key(&entry) && !entries.contains_key(&entry.of_placeholder())
+    }
+
+    /// Whether [`Self::apply`] would remove the line.
+    pub(super) fn is_over(&self, line: &Line, now: Duration) -> bool {
+        line.session.is_none_or(|session| self.is_abandoned(session, line.id)) && !line.is_kept(now)
     }
 
     /// The queue as it will be if its overdue sessions are dead, and how long it takes to be sure.
@@ -146,9 +161,9 @@ impl Shared {
     }
 
     /// The slow polls of all names fall together, so that a store can send them as one request.
-    pub(super) fn next_slow_poll(&self) -> Instant {
-        let polls = self.opened.elapsed().div_duration_f64(POLL).floor();
-        self.opened + POLL.mul_f64(polls + 1.0)
+    pub(super) fn next_slow_poll(&self, period: Duration) -> Instant {
+        let polls = self.opened.elapsed().div_duration_f64(period).floor();
+        self.opened + period.mul_f64(polls + 1.0)
     }
 
     /// A number above all that were drawn before this call, for a store whose versions give none. If

@@ -11,7 +11,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 
 use super::{
     liveness::SessionId,
-    namespace::{millis, parse_millis},
+    namespace::{millis, new_value, parse_millis},
 };
 use crate::{
     api::{Error, ErrorKind, Mode, Result},
@@ -76,6 +76,13 @@ impl Line {
     fn keep_for(&mut self, duration: Duration) {
         let keep = self.keep.get_or_insert_default();
         keep.after_write = keep.after_write.max(duration);
+    }
+
+    /// The text of the line, before and after its sequence.
+    pub(super) fn around_sequence(&self) -> (String, String) {
+        let Self { id, mode, session, keep, record, .. } = self;
+        let before = format!("{id} {} ", label::mode_code(*mode));
+        (before, format!(" {} {} {record}\n", OrDash(session), OrDash(keep)))
     }
 
     fn parse(line: &str, written: Duration) -> Option<Self> {
@@ -218,6 +225,11 @@ impl StoredQueue {
         }
     }
 
+    /// Whether a keep counts from the write that is to store it.
+    pub(super) fn has_new_keep(&self) -> bool {
+        self.lines.iter().filter_map(|line| line.keep).any(|keep| !keep.after_write.is_zero())
+    }
+
     pub(super) fn has_keeps(&self) -> bool {
         self.lines.iter().any(|line| line.keep.is_some())
     }
@@ -231,15 +243,12 @@ impl StoredQueue {
         self.with_grants().any(|(line, is_granted)| is_granted && line.id == id)
     }
 
-    /// Such as `web-1:4711 and 2 more`.
-    pub(super) fn summary(&self) -> String {
+    /// The value to store. Its first line is the client of the first entry.
+    pub(super) fn to_value(&self) -> Result<String> {
         let first = self.lines.first().map(|line| line.stored(Duration::ZERO).record);
         let client =
             first.as_deref().and_then(Record::parse).map_or("unknown", |record| record.client);
-        match self.with_grants().filter(|(_, is_granted)| *is_granted).count() {
-            0 | 1 => client.to_owned(),
-            holders => format!("{client} and {} more", holders - 1),
-        }
+        new_value(client, !self.lacks_sequences() && !self.has_new_keep(), self)
     }
 }
 
@@ -300,7 +309,8 @@ mod tests {
         queue.apply(&Op::Keep(kept, record.to_owned()), session.unwrap(), SECOND, 1000).unwrap();
         let body = "0000000000000001 s - 00000000000000aa 0+3000 lock-any/1 0 0 web:7%0A5%25 %C3%A9%00\n\
                     0000000000000002 p2 - 00000000000000aa - lock-any/1 0 0 web:7%0A5%25 %C3%A9%00\n";
-        assert_eq!((&*queue.to_string(), &*queue.summary()), (body, "web:7 and 1 more"));
+        let value = queue.to_value().unwrap();
+        assert!(value.starts_with("web:7\nlock-any/1 ") && value.ends_with(body), "{value}");
 
         let mut read = StoredQueue::parse(body, SECOND * 10).unwrap();
         read.number(5);

@@ -6,11 +6,13 @@ use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
 use super::{
+    edit::{self, only_leaves},
     liveness::{Life, SessionId},
     namespace::{Namespace, QUEUES, parse},
     pace::{POLL, look_again},
     race::Race,
     shared::Shared,
+    shortcuts::{Edit, Edited, Editor},
     stored_queue::StoredQueue,
     traits::Item,
 };
@@ -25,6 +27,8 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub(super) struct View {
     pub(super) version: Option<String>,
+    /// The text that the queue was read from, or written as.
+    value: String,
     pub(super) queue: StoredQueue,
     /// The store's time, if the view comes from a read.
     pub(super) now: Duration,
@@ -40,14 +44,14 @@ impl View {
 
     pub(super) fn of(namespace: &Namespace, key: &str, item: Item) -> Result<Self> {
         let queue = parse(key, &item, |body| StoredQueue::parse(body, item.written))?;
-        Ok(Self::new(namespace, item.version, queue, item.now))
+        Ok(Self { now: item.now, ..Self::new(namespace, item.version, item.value, queue) })
     }
 
-    fn new(namespace: &Namespace, version: String, mut queue: StoredQueue, now: Duration) -> Self {
+    fn new(namespace: &Namespace, version: String, value: String, mut queue: StoredQueue) -> Self {
         if let Some(number) = as_number(namespace, &version) {
             queue.number(number);
         }
-        Self { version: Some(version), queue, now }
+        Self { version: Some(version), value, queue, now: Duration::ZERO }
     }
 }
 
@@ -119,7 +123,13 @@ impl Swapper {
                 break (View { queue, ..view }, found);
             }
             race.help_others(&view, &mut queue).await?;
-            match self.swap(&view, queue).await? {
+            // An edit ignores lines that were appended since, and could so add another client's entry twice.
+            let may_edit = !must_fence && !race.has_adopted();
+            let written = match self.plan_edit(&view, &queue, ops)?.filter(|_| may_edit) {
+                Some((editor, edit)) => self.edit(editor, edit, &view, queue).await?,
+                None => self.swap(&view, queue, only_leaves(ops)).await?,
+            };
+            match written {
                 // The write that makes a queue cannot number it from the counter. The next one does.
                 Some(view) if view.queue.lacks_sequences() => guess = Some(view),
                 Some(view) => break (view, found),
@@ -130,13 +140,70 @@ impl Swapper {
         Ok(Swapped { view, found, was_helped: race.finish().await, next_expiry: None })
     }
 
+    /// An edit costs a read, so it is only for a queue that other sessions are in.
+    fn plan_edit(
+        &self,
+        old: &View,
+        queue: &StoredQueue,
+        ops: &[Op],
+    ) -> Result<Option<(&dyn Editor, Edit)>> {
+        let (namespace, own) = (&self.shared.namespace, Some(self.shared.session));
+        let is_numbered =
+            old.version.as_ref().is_some_and(|old| as_number(namespace, old).is_some());
+        let has_rivals = old.queue.lines.iter().any(|line| line.session != own);
+        let Some(editor) = namespace.store.editor().filter(|_| is_numbered && has_rivals) else {
+            return Ok(None);
+        };
+        let edit =
+            edit::between((&old.value, &old.queue), queue, ops, self.shared.max_queue_size())?;
+        // A holder that leaves or updates its record needs no news of the others.
+        let is_holder_op =
+            |op: &Op| matches!(op, Op::Leave(entry) | Op::Update(entry, _) if entry.is_granted);
+        let waits = old.queue.with_grants().any(|(line, holds)| line.session == own && !holds);
+        let reads_back = waits || ops.is_empty() || !ops.iter().all(is_holder_op);
+        Ok(edit.map(|edit| (editor, Edit { reads_back, ..edit })))
+    }
+
+    /// Sends the edit that makes `queue` of `old`. Returns `None` if it no longer applies.
+    async fn edit(
+        &self,
+        editor: &dyn Editor,
+        edit: Edit,
+        old: &View,
+        queue: StoredQueue,
+    ) -> Result<Option<View>> {
+        let namespace = &self.shared.namespace;
+        let guess = (!edit.reads_back).then(|| edit.apply(&old.value, 0).unwrap_or_default());
+        let Edited { is_applied, item } = namespace.call(editor.edit(&self.key, edit)).await?;
+        if !is_applied {
+            return Ok(None);
+        }
+        Ok(Some(match (guess, item) {
+            // Lines may have been appended. The guess keeps the old version, so no swap can overwrite them.
+            (Some(value), _) => {
+                View { version: old.version.clone(), value, queue, now: Duration::ZERO }
+            }
+            (None, Some(item)) => View::of(namespace, &self.key, item)?,
+            (None, None) => View::default(),
+        }))
+    }
+
     /// Replaces `old` with `queue`, unless the store has something else by now.
-    async fn swap(&self, old: &View, mut queue: StoredQueue) -> Result<Option<View>> {
+    async fn swap(
+        &self,
+        old: &View,
+        mut queue: StoredQueue,
+        is_lazy: bool,
+    ) -> Result<Option<View>> {
         let (namespace, expected) = (&self.shared.namespace, old.version.as_deref());
         if let Some(version) = expected
             && queue.lines.is_empty()
         {
-            return Ok(namespace.delete(&self.key, version).await?.then(View::default));
+            let delete = match namespace.store.editor().filter(|_| is_lazy) {
+                Some(editor) => editor.delete_lazily(&self.key, version),
+                None => namespace.store.delete(&self.key, version),
+            };
+            return Ok(namespace.call(delete).await?.then(View::default));
         }
         // Drawn while the queue has the expected version, or else the write fails. So it is above
         // every number that the name has had.
@@ -145,13 +212,14 @@ impl Swapper {
         {
             queue.number(self.shared.draw_number().await?);
         }
-        let written = namespace.write(&self.key, &queue.summary(), &queue, expected).await?;
+        let value = queue.to_value()?;
+        let written = namespace.write_value(&self.key, &value, expected).await?;
         let Some(version) = written else { return Ok(None) };
         if self.grants_another_session(&old.queue, &queue) {
             let (namespace, key) = (namespace.clone(), self.key.clone());
             spawn(async move { namespace.announce(&key).await });
         }
-        Ok(Some(View::new(namespace, version, queue, Duration::ZERO)))
+        Ok(Some(View::new(namespace, version, value, queue)))
     }
 
     fn grants_another_session(&self, before: &StoredQueue, after: &StoredQueue) -> bool {
@@ -173,7 +241,8 @@ impl Swapper {
         // Sessions that have joined since are left to the next poll. If they were checked now, a far
         // client would never finish, since near ones come and go within its round trip.
         let has_dead = lives.iter().any(|life| matches!(life, Life::Over));
-        if has_dead {
+        // A queue that is read back after an edit may show expired lines that the edit had not seen.
+        if has_dead || view.queue.lines.iter().any(|line| self.shared.is_over(line, view.now)) {
             view = self.change(Some(view), &[]).await?.view;
         }
         if view.queue.has_keeps() && view.now.is_zero() {

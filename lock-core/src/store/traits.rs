@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use futures_util::stream::{self, BoxStream};
 use tokio::time::Instant;
 
+use super::shortcuts::{Editor, Signals};
 use crate::{api::Result, proto::Gate};
 
 /// A key-value store with compare-and-swap, and a clock of its own.
@@ -79,6 +80,16 @@ pub trait Store: Send + Sync + 'static {
     /// Sends a hint to other clients, in a store that sends none by itself. It is called after a
     /// write that somebody is waiting for.
     async fn announce(&self, _key: &str) {}
+
+    /// For a store that can change a part of a value.
+    fn editor(&self) -> Option<&dyn Editor> {
+        None
+    }
+
+    /// For a store that can wake one client, where [`hints`](Self::hints) would wake all.
+    fn signals(&self) -> Option<&dyn Signals> {
+        None
+    }
 
     /// For a store that can lose a write that it has answered. The store reviews the gate with each
     /// read and write, before it answers.

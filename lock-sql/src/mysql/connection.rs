@@ -1,6 +1,6 @@
 //! One connection to the primary.
 
-use std::{slice, sync::Arc};
+use std::{collections::BTreeSet, slice, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use lock_core::{
@@ -9,32 +9,46 @@ use lock_core::{
         Host,
         util::{Endpoint, Reconnector},
     },
+    store::SignalWait,
 };
 use mysql_async::{Conn, DriverError, OptsBuilder, Row, Value, prelude::Queryable};
 use tokio::sync::Mutex;
 
-use super::{config::Config, error::classify};
+use super::{config::Config, error::classify, signals};
 use crate::{
     link::{exchange, lock_wait, reconnector},
     protocol::Reply,
+    signals::{Changes, Wanted},
     ssl_mode::SslMode,
     statement::Statement,
     store::{Database, Failure},
+    waits::{self, Blocking, Waits},
 };
 
 pub(super) struct MySql {
     config: Arc<Config>,
     reconnector: Reconnector<Connection>,
+    signals: Wanted,
+    waits: Waits,
 }
 
 struct Connection {
     conn: Mutex<Conn>,
     flushes_commits: bool,
+    is_mariadb: bool,
+    /// `None` if the server has no signals.
+    raised: parking_lot::Mutex<Option<BTreeSet<u64>>>,
 }
 
 impl MySql {
     pub(super) fn new(config: &Arc<Config>, hosts: &[Host]) -> Self {
-        Self { reconnector: reconnector(hosts, config.url.settings()), config: config.clone() }
+        let settings = config.url.settings();
+        Self {
+            reconnector: reconnector(hosts, settings),
+            config: config.clone(),
+            signals: Wanted::default(),
+            waits: Waits::new(settings),
+        }
     }
 
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
@@ -49,14 +63,18 @@ impl MySql {
                 u64::MAX
             ),
             "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED".to_owned(),
-            "SELECT @@read_only, @@innodb_read_only, @@innodb_flush_log_at_trx_commit".to_owned(),
+            "SELECT @@read_only, @@innodb_read_only, @@innodb_flush_log_at_trx_commit, VERSION()"
+                .to_owned(),
         ];
         let replies = query(&mut conn, &set_up).await.map_err(|error| classify(error).error)?;
         let setting = |at: usize| Some(&**replies.last()?.rows.first()?.get(at)?);
         if ![0, 1].iter().all(|at| matches!(setting(*at), Some("0" | "OFF"))) {
             return Err(Error::unavailable("this is a read-only replica"));
         }
+        let has_signals = conn.query_drop(signals::PROBE).await.is_ok();
         Ok(Connection {
+            is_mariadb: setting(3).is_some_and(|version| version.contains("MariaDB")),
+            raised: parking_lot::Mutex::new(has_signals.then(BTreeSet::new)),
             flushes_commits: !matches!(setting(2), Some("0" | "2")),
             conn: Mutex::new(conn),
         })
@@ -154,17 +172,28 @@ async fn query(conn: &mut Conn, statements: &[String]) -> mysql_async::Result<Ve
 #[async_trait]
 impl Database for MySql {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
-        let script: Vec<_> =
-            statements.iter().map(|statement| statement.with_literals(quote)).collect();
+        // First, since a turn that is given up closes its connection.
+        let _request = self.waits.request().await;
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
         let request = async {
+            let changes = link.raised.lock().as_mut().map(|raised| self.signals.changes(raised));
+            let Changes { raise, lower } = changes.unwrap_or_default();
+            let mut script = Vec::from_iter(signals::raise(&raise));
+            let first = script.len();
+            script.extend(statements.iter().map(|statement| statement.with_literals(quote)));
+            script.extend(signals::lower(&lower));
+
             let conn = &mut *link.conn.lock().await;
             let outcome = query(conn, &script).await;
             // A statement that fails ends the script, but not always its transaction.
             if matches!(outcome, Err(mysql_async::Error::Server(_))) {
-                conn.query_drop("ROLLBACK").await.map_err(classify)?;
+                let had_signals = link.raised.lock().as_mut().map(BTreeSet::clear).is_some();
+                let lower = had_signals.then_some(signals::LOWER_ALL);
+                let reset: Vec<_> =
+                    ["ROLLBACK"].into_iter().chain(lower).map(str::to_owned).collect();
+                query(conn, &reset).await.map_err(classify)?;
             }
-            outcome.map_err(classify)
+            Ok(outcome.map_err(classify)?.into_iter().skip(first).take(statements.len()).collect())
         };
         exchange(&link, request).await
     }
@@ -178,9 +207,44 @@ impl Database for MySql {
         self.config.hosts.iter().map(to).collect()
     }
 
+    fn signals(&self) -> &Wanted {
+        &self.signals
+    }
+
+    fn wait(self: Arc<Self>, ids: &[u64]) -> SignalWait {
+        waits::wait(self, ids)
+    }
+
     fn warnings(&self) -> Vec<String> {
         let is_unsafe = self.reconnector.current().is_some_and(|link| !link.flushes_commits);
         let warning = "innodb_flush_log_at_trx_commit is not 1, so a crash of the server can lose a kept hold";
         Vec::from_iter(is_unsafe.then(|| warning.to_owned()))
+    }
+}
+
+#[async_trait]
+impl Blocking for MySql {
+    fn waits(&self) -> &Waits {
+        &self.waits
+    }
+
+    async fn block(&self, ids: &[u64], limit: Duration) -> Option<Vec<u64>> {
+        let link = self.reconnector.current().filter(|link| link.raised.lock().is_some())?;
+        let request = async {
+            let conn = &mut *link.conn.lock().await;
+            match query(conn, &signals::block(ids, limit, link.is_mariadb)).await {
+                Err(mysql_async::Error::Server(refusal)) => {
+                    conn.query_drop(signals::LOWER_ALL).await.map_err(classify)?;
+                    Ok(Err(refusal.code))
+                }
+                outcome => outcome.map(Ok).map_err(classify),
+            }
+        };
+        let replies = match exchange(&link, request).await.ok()? {
+            Ok(replies) => replies,
+            Err(code) => return (code == signals::TIMED_OUT).then(Vec::new),
+        };
+        let answers = ids.iter().zip(replies.last()?.rows.first()?);
+        Some(answers.filter(|(_, answer)| *answer != "0").map(|(id, _)| *id).collect())
     }
 }

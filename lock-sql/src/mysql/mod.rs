@@ -4,6 +4,7 @@ mod config;
 mod connection;
 mod error;
 mod probe;
+mod signals;
 
 use std::sync::{Arc, LazyLock};
 
@@ -26,6 +27,14 @@ static DIALECT: Dialect = Dialect {
               value MEDIUMBLOB NOT NULL) ENGINE = InnoDB ROW_FORMAT = DYNAMIC",
     now: "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
     greatest: "GREATEST",
+    find: "INSTR",
+    length: "LENGTH",
+    concat: |parts| format!("CONCAT({})", parts.join(", ")),
+    begin: &["START TRANSACTION"],
+    // Only the whole server can be told not to wait for the disk.
+    begin_lazily: &["START TRANSACTION"],
+    before_reads: |_| None,
+    is_server: true,
     keep_existing: "ON DUPLICATE KEY UPDATE version = version",
     raise_existing: |_| "ON DUPLICATE KEY UPDATE version = GREATEST(version, ?)".to_owned(),
     set_and_tell: |table, value, condition| {
@@ -72,13 +81,8 @@ impl Backend for MySqlBackend {
     }
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
-        let begin = vec!["START TRANSACTION".to_owned()];
-        let table = Table {
-            name: crate::config::table(url, '`')?,
-            dialect: &DIALECT,
-            begin,
-            search_path: None,
-        };
+        let table =
+            Table { name: crate::config::table(url, '`')?, dialect: &DIALECT, search_path: None };
         let config = Arc::new(Config::new(url)?);
         let connect = move || [(); 2].map(|()| MySql::new(&config, &config.hosts));
         Ok(Box::new(store::driver(url.settings(), table, connect)))

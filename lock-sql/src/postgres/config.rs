@@ -75,6 +75,10 @@ impl Config {
         Ok(login)
     }
 
+    pub(super) fn application_name(&self) -> &str {
+        self.login.get_application_name().unwrap_or_default()
+    }
+
     pub(super) fn password_file(&self) -> Option<PathBuf> {
         let named = self.values.get("passfile").map(PathBuf::from);
         named.or_else(|| Some(env::home_dir()?.join(".pgpass")))

@@ -1,61 +1,84 @@
 //! One connection to the primary. It uses only simple queries, which any pooler passes on.
 
-use std::{collections::HashSet, slice, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use async_trait::async_trait;
-use futures_util::stream::BoxStream;
 use lock_core::{
     Error, Result,
-    driver::util::{Endpoint, Reconnector},
+    driver::{
+        Host,
+        util::{Endpoint, Link, Reconnector},
+    },
+    store::SignalWait,
 };
 use parking_lot::Mutex;
+use postgres_protocol::escape::escape_literal;
 use tokio_postgres::SimpleQueryMessage;
 
 use super::{
     commits,
     config::Config,
     error::classify,
-    listen::{Listeners, notify},
     prepared::{self, Prepared},
+    signals,
     socket::{Dialer, Socket},
     table,
 };
 use crate::{
     link::{exchange, lock_wait, reconnector},
     protocol::{Reply, Table},
+    signals::{Changes, Wanted},
     statement::Statement,
     store::{Database, Failure},
+    waits::{self, Blocking, Waits},
 };
+
+/// Has a transaction's commit skip the disk. When one server process crashes, the others restart, and
+/// only their closed connections tell of that. A pooler would hide it, so behind one this is left out.
+pub(super) const LAZY: &str = "SET LOCAL synchronous_commit = off";
+const DURABLE: &str = "SET LOCAL synchronous_commit = on";
 
 pub(super) struct Postgres {
     config: Arc<Config>,
     reconnector: Reconnector<Connection>,
-    listeners: Arc<Listeners>,
-    /// Only the connection for requests listens.
-    listens: bool,
+    signals: Wanted,
+    waits: Waits,
+    /// The connections since the last call of [`Database::has_reconnected`], the one at that time included.
+    connections: AtomicU64,
 }
 
 struct Connection {
     socket: Socket,
-    channels: Mutex<HashSet<String>>,
     syncs_to_disk: bool,
-    /// Whether no pooler is on the way, so that the connection can keep prepared statements.
+    /// Whether no pooler is on the way, so that the connection can keep settings and prepared statements.
     is_direct: bool,
     /// Whether the server also has the very address that was dialled.
     is_at_address: bool,
     prepared: Mutex<Prepared>,
+    /// The server's process.
+    pid: Option<u64>,
+    /// `None` if the connection must do without signals.
+    raised: Mutex<Option<BTreeSet<u64>>>,
 }
 
 impl Postgres {
-    /// One for requests, and one for renewals.
-    pub(super) fn pair(config: &Arc<Config>) -> [Self; 2] {
-        let listeners = Arc::new(Listeners::new());
-        [true, false].map(|listens| Self {
-            reconnector: reconnector(&config.hosts, config.url.settings()),
+    pub(super) fn new(config: &Arc<Config>, hosts: &[Host]) -> Self {
+        let settings = config.url.settings();
+        Self {
+            reconnector: reconnector(hosts, settings),
             config: config.clone(),
-            listeners: listeners.clone(),
-            listens,
-        })
+            signals: Wanted::default(),
+            waits: Waits::new(settings),
+            connections: AtomicU64::new(0),
+        }
     }
 
     /// Only connects, which cancels the commits that were given up.
@@ -64,19 +87,21 @@ impl Postgres {
     }
 
     async fn open(&self, endpoint: Endpoint) -> Result<Connection> {
-        let (config, listeners) =
-            (self.config.clone(), self.listens.then(|| self.listeners.clone()));
-        let socket = Dialer { config, endpoint: endpoint.clone(), listeners }.log_in().await?;
+        let dialer = Dialer { config: self.config.clone(), endpoint: endpoint.clone() };
+        let socket = dialer.log_in().await?;
         // A role that only looks may be read-only by default.
         let is_replica = match self.config.url.settings().read_only {
             true => "CASE WHEN pg_is_in_recovery() THEN 'on' ELSE 'off' END",
             false => "current_setting('transaction_read_only')",
         };
+        let is_direct = socket.local.map_or("NULL".to_owned(), |local| {
+            prepared::probe(local, endpoint.address(), self.lock_wait())
+        });
+        let has_signals =
+            signals::PROBE.replace('?', &escape_literal(self.config.application_name()));
         let mut probe = format!(
-            "SELECT {is_replica}, current_setting('fsync'), {}, host(inet_server_addr())",
-            socket
-                .local
-                .map_or("NULL".to_owned(), |local| prepared::probe(local, endpoint.address()))
+            "SELECT {is_replica}, current_setting('fsync'), {is_direct}, host(inet_server_addr()), \
+             pg_backend_pid(), {has_signals}"
         );
         let given_up = self.config.commits.given_up();
         if !given_up.is_empty() {
@@ -88,36 +113,76 @@ impl Postgres {
             return Err(Error::unavailable("this is a read-only replica"));
         }
         given_up.iter().for_each(|tag| self.config.commits.end(tag));
+        self.connections.fetch_add(1, Relaxed);
         Ok(Connection {
             syncs_to_disk: setting(1) == Some("on"),
-            is_direct: setting(2) == Some("off"),
+            is_direct: setting(2) == Some("t"),
             is_at_address: setting(3) == Some(&endpoint.address().ip().to_string()),
+            pid: setting(4).and_then(|pid| pid.parse().ok()),
+            raised: Mutex::new((setting(5) == Some("t")).then(BTreeSet::new)),
             socket,
             prepared: Mutex::default(),
-            channels: Mutex::default(),
         })
+    }
+
+    fn lock_wait(&self) -> u128 {
+        lock_wait(self.config.url.settings()).as_millis().max(1)
+    }
+
+    /// Sends `statements` as one request.
+    async fn send(
+        &self,
+        link: &Link<Connection>,
+        statements: &[&Statement],
+    ) -> Result<Vec<Reply>, Failure> {
+        let ((script, is_given), newly_prepared) = if link.is_direct {
+            let prepared = link.prepared.lock();
+            let (preparing, new) = prepared.plan(statements);
+            let given = statements.iter().map(|statement| (prepared.sql(statement), true));
+            (given.chain(preparing.into_iter().map(|sql| (sql, false))).unzip(), new)
+        } else {
+            let is_unpooled = link.raised.lock().is_some();
+            (in_transactions(statements, self.lock_wait(), is_unpooled), Prepared::default())
+        };
+        let writes = statements.iter().any(|statement| statement.sql == "COMMIT");
+        let tag = if writes { self.config.commits.begin(link.endpoint())? } else { String::new() };
+        let outcome = query(&link.socket, &format!("{tag}{}", script.join(";\n"))).await;
+        if !outcome.as_ref().is_err_and(Failure::needs_new_connection) {
+            self.config.commits.end(&tag);
+        }
+        if outcome.as_ref().is_err_and(|failure| !failure.needs_new_connection()) {
+            // It is not known which of the script's signals have changed.
+            let had_signals = link.raised.lock().as_mut().map(BTreeSet::clear).is_some();
+            let lower = if had_signals { signals::LOWER_ALL } else { "" };
+            query(&link.socket, &format!("ROLLBACK; {lower}")).await?;
+        }
+        let replies = outcome?.into_iter().zip(is_given);
+        link.prepared.lock().add(newly_prepared);
+        Ok(replies.filter_map(|(reply, is_given)| is_given.then_some(reply)).collect())
     }
 }
 
 /// Puts all of `statements` into transactions, so that no default of the server or the role changes what
 /// they see, or how long they wait. Also says of each statement in the script whether it was given.
-fn in_transactions(statements: Vec<String>, config: &Config) -> (String, Vec<bool>) {
-    let wait = lock_wait(config.url.settings()).as_millis().max(1);
-    let begin = [
-        "BEGIN ISOLATION LEVEL READ COMMITTED".to_owned(),
-        format!("SET LOCAL lock_timeout = {wait}"),
-    ];
+fn in_transactions(
+    statements: &[&Statement],
+    lock_wait: u128,
+    may_be_lazy: bool,
+) -> (Vec<String>, Vec<bool>) {
     let (mut script, mut is_open) = (Vec::new(), false);
     for statement in statements {
         if !is_open {
-            script.extend(begin.iter().map(|sql| (sql.clone(), false)));
+            script.push(("BEGIN ISOLATION LEVEL READ COMMITTED".to_owned(), false));
+            script.push((format!("SET LOCAL lock_timeout = {lock_wait}"), false));
         }
-        is_open = statement != "COMMIT";
-        script.push((statement, true));
+        is_open = statement.sql != "COMMIT";
+        let is_replaced = statement.sql == "BEGIN" || statement.sql == LAZY && !may_be_lazy;
+        let sql =
+            if is_replaced { DURABLE.to_owned() } else { statement.with_literals(escape_literal) };
+        script.push((sql, true));
     }
     script.extend(is_open.then(|| ("COMMIT".to_owned(), false)));
-    let (script, is_given): (Vec<_>, _) = script.into_iter().unzip();
-    (script.join(";\n"), is_given)
+    script.into_iter().unzip()
 }
 
 async fn query(socket: &Socket, script: &str) -> Result<Vec<Reply>, Failure> {
@@ -140,46 +205,24 @@ async fn query(socket: &Socket, script: &str) -> Result<Vec<Reply>, Failure> {
 #[async_trait]
 impl Database for Postgres {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
+        // First, since a turn that is given up closes its connection.
+        let _request = self.waits.request().await;
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
-        let _in_flight = (self.listens && !link.is_direct).then(|| self.listeners.begin_request());
-        let (channels, further) = if self.listens {
-            self.listeners.changes(&link.channels.lock())
-        } else {
-            (HashSet::new(), Vec::from_iter(self.listeners.probe()))
-        };
-        let ((script, is_given), newly_prepared) = {
-            let prepared = link.prepared.lock();
-            let (preparing, new) = prepared.plan(if link.is_direct { statements } else { &[] });
-            let mut script: Vec<_> =
-                statements.iter().map(|statement| prepared.sql(statement)).collect();
-            script.extend(preparing.into_iter().chain(further.iter().cloned()));
-            (in_transactions(script, &self.config), new)
-        };
-        let writes = statements.iter().any(|statement| statement.sql == "COMMIT");
-        let tag = if writes { self.config.commits.begin(link.endpoint())? } else { String::new() };
         let request = async {
-            let outcome = query(&link.socket, &format!("{tag}{script}")).await;
-            if !outcome.as_ref().is_err_and(Failure::needs_new_connection) {
-                self.config.commits.end(&tag);
+            let changes = link.raised.lock().as_mut().map(|raised| self.signals.changes(raised));
+            let Changes { raise, lower } = changes.unwrap_or_default();
+            let (raise, lower) = (signals::raise(&raise), signals::lower(&lower));
+            let script: Vec<_> = raise.iter().chain(statements).chain(&lower).collect();
+            let mut replies = self.send(&link, &script).await?;
+            let lowered = lower.and_then(|_| replies.pop());
+            let raised = replies.drain(..usize::from(raise.is_some()).min(replies.len())).next();
+            // A pooler that the probe has missed.
+            if raised.iter().chain(&lowered).any(|reply| reply.number != link.pid) {
+                *link.raised.lock() = None;
             }
-            if outcome.as_ref().is_err_and(|failure| !failure.needs_new_connection()) {
-                query(&link.socket, "ROLLBACK").await?;
-            }
-            outcome
+            Ok(replies)
         };
-        let replies = exchange(&link, request).await;
-        if replies.is_err() && !self.listens && !further.is_empty() {
-            self.listeners.probe_failed();
-        }
-        let replies = replies?;
-        link.prepared.lock().add(newly_prepared);
-        if self.listens && !further.is_empty() {
-            // Only now, since a script that fails takes its LISTEN back.
-            *link.channels.lock() = channels;
-            self.listeners.listening();
-        }
-        let replies = replies.into_iter().zip(is_given);
-        Ok(replies.filter_map(|(reply, is_given)| is_given.then_some(reply)).collect())
+        exchange(&link, request).await
     }
 
     async fn find(&self, table: &Table) -> Result<Option<Table>> {
@@ -199,11 +242,7 @@ impl Database for Postgres {
         {
             return Vec::new();
         }
-        let to = |host| {
-            let reconnector = reconnector(slice::from_ref(host), self.config.url.settings());
-            let (config, listeners) = (self.config.clone(), Arc::new(Listeners::new()));
-            Box::new(Self { config, reconnector, listeners, listens: false }) as _
-        };
+        let to = |host| Box::new(Self::new(&self.config, slice::from_ref(host))) as _;
         self.config.hosts.iter().map(to).collect()
     }
 
@@ -213,13 +252,31 @@ impl Database for Postgres {
         Vec::from_iter(is_unsafe.then(|| warning.to_owned()))
     }
 
-    fn hints(&self, key: &str) -> BoxStream<'static, ()> {
-        self.listeners.subscribe(key)
+    fn has_reconnected(&self) -> bool {
+        self.connections.swap(1, Relaxed) > 1
     }
 
-    /// A transaction that notifies takes a lock that all others share, until it has committed. So
-    /// this one writes nothing, and does not wait for the disk.
-    async fn announce(&self, key: &str) {
-        let _ = self.run(&[Statement::plain(notify(key))]).await;
+    fn signals(&self) -> &Wanted {
+        &self.signals
+    }
+
+    fn wait(self: Arc<Self>, ids: &[u64]) -> SignalWait {
+        waits::wait(self, ids)
+    }
+}
+
+#[async_trait]
+impl Blocking for Postgres {
+    fn waits(&self) -> &Waits {
+        &self.waits
+    }
+
+    async fn block(&self, ids: &[u64], limit: Duration) -> Option<Vec<u64>> {
+        let link = self.reconnector.current().filter(|link| link.raised.lock().is_some())?;
+        let replies = exchange(&link, query(&link.socket, &signals::block(ids, limit))).await;
+        // The role may lack the right to PL/pgSQL.
+        let replies = replies.inspect_err(|_| *link.raised.lock() = None).ok()?;
+        let id = |row: &Vec<String>| row.first()?.parse().ok().map(i64::cast_unsigned);
+        replies.last()?.rows.iter().map(id).collect()
     }
 }

@@ -4,11 +4,11 @@ mod commits;
 mod config;
 mod connection;
 mod error;
-mod listen;
 mod password_file;
 mod prepared;
 mod probe;
 mod service_file;
+mod signals;
 mod socket;
 mod table;
 #[cfg(feature = "tls")]
@@ -26,7 +26,7 @@ use lock_core::{
 use self::{config::Config, connection::Postgres};
 use crate::{
     keys,
-    protocol::{Dialect, Table, raise_on_conflict, set_returning},
+    protocol::{Dialect, Table, concat_by_bars, raise_on_conflict, set_returning},
     store,
 };
 
@@ -34,6 +34,16 @@ static DIALECT: Dialect = Dialect {
     columns: "(name text COLLATE \"C\" PRIMARY KEY, version bigint NOT NULL, written bigint NOT NULL, value text NOT NULL)",
     now: "(date_part('epoch', clock_timestamp()) * 1000000)::bigint",
     greatest: "GREATEST",
+    find: "strpos",
+    length: "octet_length",
+    concat: concat_by_bars,
+    // The connection sets the isolation level and `synchronous_commit`, for its session or with each `BEGIN`.
+    begin: &["BEGIN"],
+    begin_lazily: &["BEGIN", connection::LAZY],
+    // `EXECUTE` takes a read's snapshot before it waits for the table. To such a snapshot, a table that
+    // `ALTER TABLE` has just rewritten is empty, and every session looks dead.
+    before_reads: |table| Some(format!("LOCK {table} IN ACCESS SHARE MODE")),
+    is_server: true,
     keep_existing: "ON CONFLICT (name) DO NOTHING",
     raise_existing: raise_on_conflict,
     set_and_tell: set_returning,
@@ -69,11 +79,10 @@ impl Backend for PostgresBackend {
 
     fn driver(&self, url: &LockUrl) -> Result<Box<dyn Driver>> {
         let (name, config) = (crate::config::table(url, '"')?, Arc::new(Config::new(url)?));
-        // The connection begins each transaction. A grant must survive a crash, whatever the default is.
-        let begin = vec!["SET LOCAL synchronous_commit = on".to_owned()];
-        let table = Table { name, dialect: &DIALECT, begin, search_path: config.search_path() };
+        let table = Table { name, dialect: &DIALECT, search_path: config.search_path() };
         let for_sessions = config.clone();
-        let store = store::driver(url.settings(), table, move || Postgres::pair(&for_sessions));
+        let connect = move || [(); 2].map(|()| Postgres::new(&for_sessions, &for_sessions.hosts));
+        let store = store::driver(url.settings(), table, connect);
         Ok(Box::new(PostgresDriver { store, config }))
     }
 }
@@ -95,8 +104,7 @@ impl Driver for PostgresDriver {
 
     async fn shut_down(&self) {
         if self.config.commits.shut_down() {
-            let [postgres, _] = Postgres::pair(&self.config);
-            postgres.connect().await;
+            Postgres::new(&self.config, &self.config.hosts).connect().await;
         }
     }
 }

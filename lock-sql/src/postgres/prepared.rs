@@ -13,18 +13,28 @@ use crate::statement::Statement;
 #[derive(Default)]
 pub(super) struct Prepared(HashMap<String, String>);
 
-/// An expression that is `off` if the server sees the client's own connection, from `local` to `peer`.
+/// An expression that is true if the server sees the client's own connection, from `local` to `peer`.
 ///
-/// It then also turns sequential scans off. A plan is kept, and one that was made while the table was
-/// small would still read all of it once it has grown. A catalog that must be scanned all the same then looks
-/// so costly that the server would compile the query, at a large cost in CPU. So that is turned off too.
-pub(super) fn probe(local: SocketAddr, peer: SocketAddr) -> String {
+/// It then also sets up the session as each transaction would have to, and turns sequential scans off. A
+/// plan is kept, and one that was made while the table was small would still read all of it once it has
+/// grown. A catalog that must be scanned all the same then looks so costly that the server would compile
+/// the query, at a large cost in CPU. So that is turned off too.
+pub(super) fn probe(local: SocketAddr, peer: SocketAddr, lock_wait: u128) -> String {
+    let settings = [
+        ("default_transaction_isolation", "read committed"),
+        ("synchronous_commit", "on"),
+        ("lock_timeout", &lock_wait.to_string()),
+        ("enable_seqscan", "off"),
+        ("jit", "off"),
+    ];
+    let set = settings.map(|(name, value)| format!("set_config('{name}', '{value}', false)"));
     format!(
         "CASE WHEN (host(inet_client_addr()), inet_client_port(), inet_server_port()) = ('{}', {}, {}) \
-         THEN greatest(set_config('enable_seqscan', 'off', false), set_config('jit', 'off', false)) END",
+         THEN concat({}) <> '' END",
         local.ip(),
         local.port(),
-        peer.port()
+        peer.port(),
+        set.join(", ")
     )
 }
 
@@ -40,7 +50,7 @@ impl Prepared {
     }
 
     /// Returns the SQL that prepares what is new among `statements`, and what will be prepared then.
-    pub(super) fn plan(&self, statements: &[Statement]) -> (Vec<String>, Self) {
+    pub(super) fn plan(&self, statements: &[&Statement]) -> (Vec<String>, Self) {
         let (mut sql, mut new) = (Vec::new(), Self::default());
         for statement in statements {
             let is_known =
@@ -62,9 +72,6 @@ impl Prepared {
     }
 }
 
-/// Reads are never prepared. `EXECUTE` takes a read's snapshot before it waits for the table, and to
-/// such a snapshot a table that `ALTER TABLE` has just rewritten is empty: every session looks dead.
 fn may_prepare(statement: &Statement) -> bool {
-    let is_read = statement.sql.starts_with("SELECT");
-    !is_read && !statement.values.is_empty() && statement.is_worth_preparing()
+    !statement.values.is_empty() && statement.is_worth_preparing()
 }

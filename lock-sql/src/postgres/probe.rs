@@ -10,7 +10,6 @@ use crate::{
 const STARTED: &str = "(date_part('epoch', pg_postmaster_start_time()) * 1000000)::bigint";
 
 pub(super) const PROBE: Probe = Probe {
-    // Unlike a read, it may be prepared: a snapshot that finds the table empty only causes a review.
     one_row: |list| format!("VALUES ({list})"),
     stamp: STARTED,
     is_read_only: "current_setting('transaction_read_only')::boolean::integer",

@@ -1,13 +1,13 @@
 //! Logs in, and runs the connection until it is closed.
 
-use std::{future::poll_fn, io, net::SocketAddr, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc};
 
 use lock_core::{Error, ErrorKind, Result, driver::util::Endpoint};
 use tokio::net::TcpStream;
-use tokio_postgres::{AsyncMessage, Client, NoTls, config, tls::TlsConnect};
+use tokio_postgres::{Client, NoTls, config, tls::TlsConnect};
 use tokio_util::either::Either;
 
-use super::{config::Config, error::classify, listen::Listeners, password_file};
+use super::{config::Config, error::classify, password_file};
 use crate::ssl_mode::SslMode;
 
 #[cfg(unix)]
@@ -25,7 +25,6 @@ pub(super) struct Socket {
 pub(super) struct Dialer {
     pub(super) config: Arc<Config>,
     pub(super) endpoint: Endpoint,
-    pub(super) listeners: Option<Arc<Listeners>>,
 }
 
 impl Dialer {
@@ -85,18 +84,13 @@ impl Dialer {
         T: TlsConnect<Stream, Stream: Send + 'static>,
     {
         let (stream, local) = self.dial().await?;
-        let (client, mut connection) = match login.connect_raw(stream, tls).await {
+        let (client, connection) = match login.connect_raw(stream, tls).await {
             Ok(connected) => connected,
             Err(failure) => return Ok(Err(failure)),
         };
-        let (listeners, closing) = (self.listeners.clone(), self.endpoint.clone());
+        let closing = self.endpoint.clone();
         self.endpoint.spawn(async move {
-            while let Some(Ok(message)) = poll_fn(|cx| connection.poll_message(cx)).await {
-                if let (AsyncMessage::Notification(heard), Some(listeners)) = (message, &listeners)
-                {
-                    listeners.hear(heard.channel());
-                }
-            }
+            let _ = connection.await;
             closing.close();
         });
         Ok(Ok(Socket { client, local }))

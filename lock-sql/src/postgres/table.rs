@@ -36,9 +36,7 @@ pub(super) fn create(table: &Table) -> Vec<Statement> {
                    nullif(current_setting('search_path'), '')), true)";
         Statement::new(sql.to_owned(), [Value::text(schemas)])
     };
-    let begin =
-        table.begin.iter().map(Statement::plain).chain(table.search_path.iter().map(prefer));
-    begin.chain([&*block, "COMMIT"].map(Statement::plain)).collect()
+    table.transaction(table.search_path.iter().map(prefer).chain([Statement::plain(block)]))
 }
 
 /// The one table of this name in the database, with its schema.

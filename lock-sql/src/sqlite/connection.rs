@@ -1,6 +1,7 @@
 //! One connection, on a thread of its own, since SQLite's calls block.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::PathBuf,
     sync::{Arc, mpsc},
@@ -9,18 +10,21 @@ use std::{
 };
 
 use async_trait::async_trait;
-use lock_core::{Error, ErrorKind, Result, driver::util::Timeouts};
+use lock_core::{Error, ErrorKind, Result, driver::util::Timeouts, store::SignalWait};
+use parking_lot::Mutex;
 use rusqlite::{ErrorCode, OpenFlags, types::ValueRef};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::{
     claim::Claim,
     clock::{Clock, boot_id},
     error::{classify, of_io},
     location, read_only,
+    signals::{self, Raised},
 };
 use crate::{
     protocol::{Reply, Table},
+    signals::{Changes, MOST_AWAITED, Wanted},
     statement::{Statement, Value},
     store::{Database, Failure},
 };
@@ -35,30 +39,43 @@ pub(super) struct Config {
     pub(super) timeouts: Timeouts,
 }
 
-type Job = (Vec<Statement>, oneshot::Sender<Result<Vec<Reply>, Failure>>);
+/// Has the next commit skip the disk. That is safe only in WAL mode, so it is left out in any other.
+pub(super) const LAZY: &str = "PRAGMA synchronous = NORMAL";
+
+type Job = (Vec<Statement>, Changes, oneshot::Sender<Result<Vec<Reply>, Failure>>);
 
 /// The thread ends when this is dropped.
-pub(super) struct Sqlite(Result<mpsc::Sender<Job>>);
+pub(super) struct Sqlite {
+    jobs: Result<mpsc::Sender<Job>>,
+    signals: Wanted,
+    raised: Mutex<BTreeSet<u64>>,
+    descriptors: Arc<Semaphore>,
+}
 
 impl Sqlite {
     pub(super) fn start(config: Arc<Config>) -> Self {
         let (sender, jobs) = mpsc::channel::<Job>();
         let serve = move || {
-            let mut connection = None;
-            for (statements, reply) in jobs {
-                if reply.is_closed() {
-                    continue;
-                }
-                let _ = reply.send(match config.is_read_only {
+            let (mut connection, mut raised) = (None, Raised::default());
+            for (statements, changes, reply) in jobs {
+                let outcome = raised.around(changes, || match config.is_read_only {
+                    _ if reply.is_closed() => Ok(Vec::new()),
                     true => read_only::run(&config, &statements),
                     false => {
                         open_and_run(&mut connection, &config, &statements).map_err(Failure::from)
                     }
                 });
+                let _ = reply.send(outcome);
             }
         };
         let started = thread::Builder::new().name("lock-any-sqlite".to_owned()).spawn(serve);
-        Self(started.map(|_| sender).map_err(|error| of_io("cannot start a thread", error)))
+        let jobs = started.map(|_| sender).map_err(|error| of_io("cannot start a thread", error));
+        Self {
+            jobs,
+            signals: Wanted::default(),
+            raised: Mutex::default(),
+            descriptors: Arc::new(Semaphore::new(MOST_AWAITED)),
+        }
     }
 }
 
@@ -66,8 +83,18 @@ impl Sqlite {
 impl Database for Sqlite {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
         let (reply, replied) = oneshot::channel();
-        let _ = self.0.as_ref().map_err(Error::clone)?.send((statements.to_vec(), reply));
+        let changes = self.signals.changes(&mut self.raised.lock());
+        let _ =
+            self.jobs.as_ref().map_err(Error::clone)?.send((statements.to_vec(), changes, reply));
         replied.await.map_err(|_| Error::new(ErrorKind::Lost, "SQLite's thread has ended"))?
+    }
+
+    fn signals(&self) -> &Wanted {
+        &self.signals
+    }
+
+    fn wait(self: Arc<Self>, ids: &[u64]) -> SignalWait {
+        signals::wait(ids, self.descriptors.clone())
     }
 }
 
@@ -108,6 +135,7 @@ impl Config {
 pub(super) struct Connection {
     pub(super) db: rusqlite::Connection,
     pub(super) clock: Clock,
+    pub(super) is_wal: bool,
 }
 
 impl Connection {
@@ -120,6 +148,7 @@ impl Connection {
         location::check(path)?;
         let claim = Claim::take(path)?;
         db.busy_timeout(Duration::ZERO).map_err(classify)?;
+        db.set_prepared_statement_cache_capacity(64);
         let set_up = || {
             // A database that holds anything may be the application's, whose journal mode stays.
             if db.query_row("PRAGMA page_count", [], |row| row.get::<_, i64>(0))? == 0 {
@@ -134,14 +163,17 @@ impl Connection {
                 }
                 found => drop(found?),
             }
-            Clock::of(&db, &table.name, &boot)
+            let mode: String = db.query_row("PRAGMA journal_mode", [], |row| row.get(0))?;
+            Ok((Clock::of(&db, &table.name, &boot)?, mode == "wal"))
         };
-        let clock = while_busy(Instant::now() + config.timeouts.request / 2, set_up)?;
-        Ok((Self { db, clock }, claim))
+        let (clock, is_wal) = while_busy(Instant::now() + config.timeouts.request / 2, set_up)?;
+        Ok((Self { db, clock, is_wal }, claim))
     }
 
     pub(super) fn run(&self, statement: &Statement) -> rusqlite::Result<Reply> {
-        if statement.is_worth_preparing() {
+        if statement.sql == LAZY && !self.is_wal {
+            Ok(Reply::of_rows(0, Vec::new()))
+        } else if statement.is_worth_preparing() {
             self.execute(&mut *self.db.prepare_cached(&statement.sql)?, &statement.values)
         } else {
             self.execute(&mut self.db.prepare(&statement.sql)?, &statement.values)
@@ -182,15 +214,18 @@ impl Connection {
     }
 }
 
-/// SQLite's own handler sleeps ever longer, so that a process which has waited loses to newcomers.
+/// SQLite's own handler sleeps ever longer, so that a process which has waited loses to newcomers. These
+/// pauses start at a fraction of a commit, and stay short.
 fn while_busy<T>(give_up: Instant, attempt: impl Fn() -> rusqlite::Result<T>) -> Result<T> {
+    let mut longest_pause = 50;
     loop {
         match attempt() {
             Err(error)
                 if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
                     && Instant::now() < give_up =>
             {
-                thread::sleep(Duration::from_micros(fastrand::u64(100..2000)));
+                thread::sleep(Duration::from_micros(fastrand::u64(1..longest_pause)));
+                longest_pause = (longest_pause * 3 / 2).min(2000);
             }
             outcome => return outcome.map_err(classify),
         }

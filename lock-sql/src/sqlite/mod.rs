@@ -6,6 +6,7 @@ mod connection;
 mod error;
 mod location;
 mod read_only;
+mod signals;
 
 use std::{path, sync::Arc};
 
@@ -17,7 +18,7 @@ use lock_core::{
 use self::connection::{Config, Sqlite};
 use crate::{
     config::table,
-    protocol::{Dialect, Table, raise_on_conflict, set_returning},
+    protocol::{Dialect, Table, concat_by_bars, raise_on_conflict, set_returning},
     recovery::{Description, Probe},
     statement::Statement,
     store,
@@ -28,13 +29,17 @@ static DIALECT: Dialect = Dialect {
     // The connection binds it.
     now: ":now",
     greatest: "MAX",
+    find: "instr",
+    length: "length",
+    concat: concat_by_bars,
+    begin: &["PRAGMA synchronous = FULL", "BEGIN IMMEDIATE"],
+    begin_lazily: &[connection::LAZY, "BEGIN IMMEDIATE"],
+    before_reads: |_| None,
+    is_server: false,
     keep_existing: "ON CONFLICT (name) DO NOTHING",
     raise_existing: raise_on_conflict,
     set_and_tell: set_returning,
-    create: |table| {
-        let statements = table.begin.iter().cloned().chain(table.create());
-        statements.chain(["COMMIT".to_owned()]).map(Statement::plain).collect()
-    },
+    create: |table| table.transaction(table.create().map(Statement::plain)),
     // There is no server, so only an emptied table is to be noticed.
     probe: Probe {
         one_row: |list| format!("SELECT {list}"),
@@ -80,8 +85,7 @@ impl Backend for SqliteBackend {
             (_, Some("rw")) => false,
             _ => return Err(Error::invalid("mode is rw or rwc, since a lock must write")),
         };
-        let begin = vec!["BEGIN IMMEDIATE".to_owned()];
-        let table = Table { name: table(url, '"')?, dialect: &DIALECT, begin, search_path: None };
+        let table = Table { name: table(url, '"')?, dialect: &DIALECT, search_path: None };
         let settings = url.settings();
         let config = Arc::new(Config {
             // So that a later change of directory does not change the file.

@@ -35,7 +35,7 @@ pub(super) fn run(config: &Config, statements: &[Statement]) -> Result<Vec<Reply
         let db = rusqlite::Connection::open_with_flags(uri, flags)?;
         db.busy_timeout(config.timeouts.renewal)?;
         let clock = Clock::without_storing(&db, &config.table.name, &boot)?;
-        let connection = Connection { db, clock };
+        let connection = Connection { db, clock, is_wal: false };
         statements.iter().map(|statement| connection.run(statement)).collect()
     };
     let give_up = Instant::now() + config.timeouts.renewal;

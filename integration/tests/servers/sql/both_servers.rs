@@ -155,3 +155,26 @@ pub(super) async fn each_ssl_mode_checks_what_it_says(
         assert_eq!(client.is_ok(), connects, "{settings} on {host}: {client:?}");
     }
 }
+
+/// `blocked` counts the connections that wait for one signal, and `looking` those that wait for several.
+pub(super) async fn waiters_block_on_signals_and_leave_none(
+    kit: &Kit,
+    is_any_raised: impl Fn() -> bool,
+    blocked: &str,
+    looking: &str,
+) {
+    let (one, other, mut pairs) = (kit.client("").await, kit.client("").await, Vec::new());
+    for (name, waiting) in [("a", blocked), ("b", looking)] {
+        pairs.push((one.lock(name).await.unwrap(), queued(&other, Request::new(name)).await));
+        eventually(waiting, async || sql(kit, waiting) == "1").await;
+    }
+    assert!(is_any_raised());
+    is_renewed(&other.lock("c").await.unwrap()).await;
+    for (holder, waiter) in pairs {
+        holder.release().await.unwrap();
+        granted(waiter).await.release().await.unwrap();
+    }
+    eventually("no signal is left", async || !is_any_raised()).await;
+    let is_over = async || [blocked, looking].iter().all(|count| sql(kit, count) == "0");
+    eventually("no connection waits", is_over).await;
+}

@@ -148,3 +148,27 @@ fn certificate_of_version_1_is_named() {
         refusal(kit, kit.url(""), ErrorKind::Unavailable, "X.509 version 1").await;
     });
 }
+
+#[test]
+fn waiter_blocks_on_the_holders_signal() {
+    kit(setup()).run(async |kit| {
+        let names = std::cell::RefCell::new(Vec::new());
+        let is_any_raised = || {
+            let queues = sql(kit, "SELECT value FROM lock_any WHERE name LIKE '%/locks/%'");
+            let ids = queues.split("\\n").filter_map(|line| Some(line.split_once(" x ")?.0));
+            let names = &mut *names.borrow_mut();
+            names.extend(ids.map(|id| format!("IS_FREE_LOCK('lock-any:{id}')")));
+            sql(kit, &format!("SELECT {}", names.join(" AND "))) == "0"
+        };
+        let count = "SELECT count(*) FROM information_schema.processlist WHERE state =";
+        let [blocked, looking] =
+            ["User lock", "User sleep"].map(|state| format!("{count} '{state}'"));
+        both_servers::waiters_block_on_signals_and_leave_none(
+            kit,
+            is_any_raised,
+            &blocked,
+            &looking,
+        )
+        .await;
+    });
+}

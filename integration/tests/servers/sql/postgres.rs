@@ -1,8 +1,8 @@
-use std::{fs, time::Duration};
+use std::{fs, process::Command};
 
 use futures_util::future::join_all;
 use lock_any::{DistributedLock, DistributedLockExt, ErrorKind, Request};
-use lock_testkit::{Backend, Servers, Setup, eventually, granted, is_renewed, queued, soon};
+use lock_testkit::{Backend, Servers, Setup, eventually, granted, queued, soon};
 
 use super::both_servers::{self, refusal, sql};
 use crate::common::{connect, kit};
@@ -197,94 +197,93 @@ fn statements_are_prepared_unless_a_pooler_is_on_the_way() {
     }
 }
 
-fn shows_listen_for_a_key(log: &str) -> bool {
-    log.lines().any(|line| line.contains("LISTEN lock_any_") && !line.contains("probe"))
+fn advisory_locks(kit: &lock_testkit::Kit, server: usize, condition: &str) -> String {
+    let count =
+        format!("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND {condition}");
+    kit.servers().cli(server, &[&count])
 }
 
-/// A pooler would leave the `LISTEN` on a connection that others use.
 #[test]
-fn waiter_listens_unless_it_is_behind_a_pooler() {
-    for (backend, server) in [(Backend::Postgres, 0), (Backend::PgBouncer, 1)] {
-        kit(Setup::new(backend).config("log_statement = all")).run(async |kit| {
-            let log = || log_of(kit, server);
-            let (one, other) = (kit.client("").await, kit.client("").await);
-            let holder = one.lock("a").await.unwrap();
-            let waiter = queued(&other, Request::new("a")).await;
-            eventually("the probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
-            if backend == Backend::Postgres {
-                eventually("the waiter listens", async || shows_listen_for_a_key(&log())).await;
-            } else {
-                is_renewed(&holder).await;
-                assert!(!shows_listen_for_a_key(&log()));
-            }
+fn waiter_blocks_on_the_holders_signal_also_through_a_proxy() {
+    kit(setup()).run(async |kit| {
+        let (far, _proxy) = kit.proxied();
+        for kit in [kit, &far] {
+            both_servers::waiters_block_on_signals_and_leave_none(
+                kit,
+                || advisory_locks(kit, 0, "mode = 'ExclusiveLock'") != "0",
+                "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'advisory'",
+                "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'",
+            )
+            .await;
+        }
+        let log = log_of(kit, 0);
+        assert!(!log.contains("ERROR") && !log.contains("WARNING"), "{log}");
+    });
+}
+
+/// The other server processes restart too, and the server's start time stays the same.
+#[test]
+fn crash_of_one_server_process_undoes_no_edit_and_leaves_no_name_taken() {
+    kit(setup().config("wal_writer_delay = 10s")).run(async |kit| {
+        let (one, other) = (kit.client("ttl=1h").await, kit.client("ttl=1h").await);
+        let queue = || sql(kit, "SELECT version, value FROM lock_any WHERE name LIKE '%/locks/a'");
+        let (holder, free) = (one.lock("a").await.unwrap(), kit.client("").await);
+        let lazily_released = free.lock("b").await.unwrap();
+        let waiter = queued(&other, Request::new("a")).await;
+        waiter.abort();
+        eventually("the waiter has left", async || queue().lines().count() == 3).await;
+        let before = queue();
+        lazily_released.release().await.unwrap();
+        let pid =
+            sql(kit, "SELECT min(pid) FROM pg_stat_activity WHERE application_name = 'lock-any'");
+        lock_testkit::support::output_of(Command::new("kill").args(["-KILL", &pid]));
+        let has_recovered = async || log_of(kit, 0).matches("ready to accept").count() == 2;
+        eventually("the server has recovered", has_recovered).await;
+        assert_eq!(queue(), before);
+        soon(other.lock("b")).await.unwrap().release().await.unwrap();
+        holder.release().await.unwrap();
+    });
+}
+
+#[test]
+fn client_with_many_names_takes_only_its_share_of_the_lock_table() {
+    kit(setup()).run(async |kit| {
+        let (client, mut guards) = (kit.client("").await, Vec::new());
+        for name in 0..100 {
+            guards.push(client.lock(&name.to_string()).await.unwrap());
+        }
+        assert_eq!(advisory_locks(kit, 0, "true"), "64");
+    });
+}
+
+/// It would stay on a connection that others use.
+#[test]
+fn no_signal_is_raised_behind_a_pooler() {
+    kit(Setup::new(Backend::PgBouncer).config("log_statement = all")).run(async |kit| {
+        let (one, other) = (kit.client("").await, kit.client("").await);
+        let holder = one.lock("a").await.unwrap();
+        let waiter = queued(&other, Request::new("a")).await;
+        assert_eq!(advisory_locks(kit, 1, "true"), "0");
+        holder.release().await.unwrap();
+        granted(waiter).await.release().await.unwrap();
+        assert!(!log_of(kit, 1).contains("pg_advisory_xact_lock_shared"));
+    });
+}
+
+#[test]
+fn role_that_may_not_use_advisory_locks_or_plpgsql_polls() {
+    for right in ["EXECUTE ON FUNCTION pg_try_advisory_lock(bigint)", "USAGE ON LANGUAGE plpgsql"] {
+        kit(setup()).run(async |kit| {
+            kit.client("").await;
+            let grant = "CREATE USER app PASSWORD 'secret'; GRANT ALL ON lock_any TO app";
+            sql(kit, &format!("{grant}; REVOKE {right} FROM PUBLIC"));
+            let as_app = || kit.connect(kit.url("").replace("admin@", "app:secret@"));
+            let holder = as_app().await.unwrap().lock("a").await.unwrap();
+            let waiter = queued(&as_app().await.unwrap(), Request::new("a")).await;
             holder.release().await.unwrap();
             granted(waiter).await.release().await.unwrap();
-            let states = "SELECT count(*) FROM pg_stat_activity WHERE state LIKE 'idle in%'";
-            assert_eq!(kit.servers().cli(server, &[states]), "0");
         });
     }
-}
-
-/// A `LISTEN` is sent along with another request, and is undone if that fails.
-#[test]
-fn waiter_listens_although_its_first_attempt_fails() {
-    kit(setup().config("log_statement = all")).run(async |kit| {
-        let _holder = kit.client("").await.lock("a").await.unwrap();
-        sql(
-            kit,
-            "CREATE SEQUENCE attempts;
-             CREATE FUNCTION fail_once() RETURNS bool LANGUAGE plpgsql SECURITY DEFINER AS $$ BEGIN
-                 IF current_query() LIKE '%LISTEN%' THEN
-                     IF nextval('attempts') = 1 THEN RAISE deadlock_detected; END IF;
-                 END IF;
-                 RETURN true;
-             END $$;
-             CREATE USER app PASSWORD 'secret';
-             GRANT ALL ON lock_any TO app;
-             ALTER TABLE lock_any ENABLE ROW LEVEL SECURITY;
-             CREATE POLICY meddle ON lock_any USING (fail_once())",
-        );
-        let url = kit.url("");
-        let (_, address) = url.split_once('@').unwrap();
-        let other = kit.connect(format!("postgres://app:secret@{address}")).await.unwrap();
-        let _waiter = queued(&other, Request::new("a")).await;
-        eventually("the waiter listens", async || shows_listen_for_a_key(&log_of(kit, 0))).await;
-        assert_eq!(sql(kit, "SELECT last_value > 1 FROM attempts"), "t");
-    });
-}
-
-#[test]
-fn waiter_listens_through_a_proxy_that_does_not_pool() {
-    kit(setup().config("log_statement = all")).run(async |kit| {
-        let (far, _proxy) = kit.proxied();
-        let _holder = kit.client("").await.lock("a").await.unwrap();
-        let _waiter = queued(&far.client("ttl=2s").await, Request::new("a")).await;
-        eventually("the waiter listens", async || shows_listen_for_a_key(&log_of(kit, 0))).await;
-    });
-}
-
-/// A pooler does pass on a notification to whoever is using the listening connection just then.
-#[test]
-fn busy_waiters_behind_a_pooler_do_not_listen() {
-    kit(Setup::new(Backend::PgBouncer).config("log_statement = all")).run(async |kit| {
-        let (one, mut waits) = (kit.client("").await, Vec::new());
-        for number in 0..16 {
-            let (other, name) = (kit.client("ttl=2s").await, format!("name-{number}"));
-            let holder = one.lock(&name).await.unwrap();
-            waits.push((holder, queued(&other, Request::new(&name)).await));
-            tokio::spawn(async move {
-                for _ in 0..1000 {
-                    let _ = other.inspect("another").await;
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-            });
-        }
-        let log = || log_of(kit, 1);
-        eventually("a probe is sent", async || log().contains("NOTIFY lock_any_probe")).await;
-        // Each of the others renews in this time.
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        assert!(!shows_listen_for_a_key(&log()));
-    });
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! What is particular to the `Store` protocol, on paused time.
 
+mod shortcuts;
+
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -26,8 +28,12 @@ async fn free_name_takes_one_write_and_its_release_another() {
 
 #[tokio::test(start_paused = true)]
 async fn far_client_joins_and_leaves_a_queue_that_near_ones_never_let_rest() {
-    for mode in [Mode::Exclusive, Mode::Shared] {
-        let (world, mut near) = (World::new(Kind::STORE), JoinSet::new());
+    for (kind, mode) in [
+        (Kind::STORE, Mode::Exclusive),
+        (Kind::STORE, Mode::Shared),
+        (Kind::Database, Mode::Shared),
+    ] {
+        let (world, mut near) = (World::new(kind), JoinSet::new());
         let request = Request::new("a").with_mode(mode);
         let keeper = world.client().await;
         let _reader = keeper.acquire(request.clone()).await.ok().filter(|_| mode == Mode::Shared);
@@ -307,14 +313,16 @@ async fn far_client_looks_and_locks_among_short_lived_ones() {
 
 #[tokio::test(start_paused = true)]
 async fn far_holder_changes_its_entry_among_clients_that_only_try() {
-    let world = Arc::new(World::new(Kind::STORE));
-    let (far, link) = world.connect().await;
-    link.conditions().latency = 40..41;
-    let guard = far.acquire(Request::new("a").with_keep_for(TTL * 100)).await.unwrap();
-    let _jobs = short_jobs(&world, &Request::new("a").with_timeout(ms(0)));
-    sleep(ms(100)).await;
-    assert!(far.extend("a", guard.token(), TTL * 200).await.unwrap());
-    assert!(far.force_release("a", guard.token()).await.unwrap());
+    for kind in [Kind::STORE, Kind::Database] {
+        let world = Arc::new(World::new(kind));
+        let (far, link) = world.connect().await;
+        link.conditions().latency = 40..41;
+        let guard = far.acquire(Request::new("a").with_keep_for(TTL * 100)).await.unwrap();
+        let _jobs = short_jobs(&world, &Request::new("a").with_timeout(ms(0)));
+        sleep(ms(100)).await;
+        assert!(far.extend("a", guard.token(), TTL * 200).await.unwrap());
+        assert!(far.force_release("a", guard.token()).await.unwrap());
+    }
 }
 
 #[tokio::test(start_paused = true)]
