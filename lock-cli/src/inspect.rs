@@ -16,7 +16,6 @@ use serde_json::{Value, json};
 
 use crate::{
     failure::Failure,
-    run::end_steps,
     text::{self, timestamp},
 };
 
@@ -49,7 +48,6 @@ pub(crate) async fn list(client: &Client, prefix: &str, json: bool) -> Result<St
 
 /// Returns once the holder has let go, or its time is over.
 pub(crate) async fn release(client: &Client, name: &str, token: Token) -> Result<String, Failure> {
-    let _no_further_steps = end_steps(client, name, token).await?;
     if !client.force_release(name, token).await? {
         let message = format!("no holder of {name:?} has token {token}; see `lockctl status`");
         return Err(Failure::new(1, message));

@@ -28,7 +28,6 @@ use tokio::time::sleep;
 
 pub(crate) use self::{
     cron::cron,
-    step::end_steps,
     supervise::{launch, supervise},
 };
 use self::{

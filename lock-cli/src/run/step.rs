@@ -1,6 +1,6 @@
 //! `lockctl run --token`: one step of a pipeline, under a hold that an earlier step has kept.
 //!
-//! A keep whose holder has left would be free at once on `lockctl release`, with the step still running. So
+//! A keep whose holder has left would be free at once on a forced release, with the step still running. So
 //! each step holds `<name>#step=<token>` shared, and a release first takes that for itself.
 
 use std::{
@@ -10,8 +10,8 @@ use std::{
 
 use futures_util::TryStreamExt;
 use lock_any::{
-    Client, Config, DistributedLock, DistributedLockExt, Guard, Holder, LockAdmin, Loss, Mode,
-    Request, Result, Revoker, Token,
+    Client, Config, DistributedLock, DistributedLockExt, Guard, Holder, Loss, Mode, Result,
+    Revoker, Token,
 };
 use tokio::time::sleep;
 
@@ -98,30 +98,5 @@ async fn follow(client: &Client, name: &str, token: Token, revoker: &Revoker) ->
             Ok(None) => revoker.end(Loss::Expired),
             Err(_) => {}
         }
-    }
-}
-
-/// Ends the steps that run under `token`, if that is a kept hold. No other starts until the guards are dropped.
-pub(crate) async fn end_steps(client: &Client, name: &str, token: Token) -> Result<Vec<Guard>> {
-    let Some(hold) = kept_hold(client, name, token).await? else { return Ok(Vec::new()) };
-    let mut names = names_of_steps(name, &hold);
-    // No step can have a name that is too long.
-    names.retain(|steps| steps.len() <= 512);
-    let end_all = async {
-        loop {
-            for steps in &names {
-                let status = client.inspect(steps).await?;
-                let running =
-                    status.holders().iter().filter(|holder| holder.mode() == Mode::Shared);
-                for token in running.filter_map(Holder::token) {
-                    client.force_release(steps, token).await?;
-                }
-            }
-            sleep(POLL).await;
-        }
-    };
-    tokio::select! {
-        guards = client.acquire_all(names.iter().map(Request::new).collect(), None) => guards,
-        failure = end_all => failure,
     }
 }

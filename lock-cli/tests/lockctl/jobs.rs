@@ -187,6 +187,20 @@ fn step_runs_under_a_kept_hold_and_ends_with_it() {
 }
 
 #[test]
+fn forced_release_by_a_program_ends_a_step_before_it_frees_the_name() {
+    kit(Backend::Redis).run(async |kit| {
+        let (url, client) = (kit.url(""), kit.client("").await);
+        let token = output_of(&mut lockctl(&url, "acquire a --keep-for 1h", ""));
+        let words = format!("run --token {} a", token.trim());
+        let mut running = Process::converse(&mut lockctl(&url, &words, STUBBORN));
+        let pids = running.expect("pids");
+        assert!(client.force_release("a", token.trim().parse().unwrap()).await.unwrap());
+        assert!(are_dead(&pids));
+        assert_eq!(exit_code(&mut running).await, 76);
+    });
+}
+
+#[test]
 fn two_urls_exclude_each_neighbour_and_carry_runs_over() {
     let kits = [Backend::Redis, Backend::Postgres].map(kit);
     let [old, new] = kits.each_ref().map(|kit| kit.url(""));

@@ -75,7 +75,7 @@ pub trait LockAdmin: DistributedLock {
     ///
     /// The holder's guard is lost at its next renewal. The name stays taken until that guard has been
     /// dropped, or for the holder's TTL, and this does not wait for either. A kept hold whose holder
-    /// has left goes at once.
+    /// has left goes at once, after any `lockctl run --token` under it has been ended.
     ///
     /// # Cancel safety
     ///

@@ -99,6 +99,11 @@ impl Engine {
     /// If the future is dropped, the holder may or may not have been removed.
     pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
         self.0.check_writable()?;
+        let _no_further_steps = self.end_steps(name, token).await?;
+        self.revoke(name, token).await
+    }
+
+    pub(super) async fn revoke(&self, name: &str, token: Token) -> Result<bool> {
         // An attempt that went unanswered may be why the next one finds no holder.
         let is_unanswered = Arc::new(AtomicBool::new(false));
         let revoke = move |mut handle: Handle| {

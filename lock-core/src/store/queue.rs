@@ -65,7 +65,8 @@ impl Queue for StoreQueue {
     }
 
     async fn idle(&mut self) {
-        let has_rivals = self.view.as_ref().is_some_and(|view| view.queue.lines.len() > self.own.len());
+        let has_rivals =
+            self.view.as_ref().is_some_and(|view| view.queue.lines.len() > self.own.len());
         // Where joins race, that would let those who have just left win every time.
         if has_rivals && self.shared.namespace.store.editor().is_some() {
             sleep(MEMORY).await;
