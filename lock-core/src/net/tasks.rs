@@ -142,6 +142,31 @@ impl OwnThread {
 /// Whether the caller's runtime has a clock of its own, as in a test on Tokio's paused time.
 pub(crate) fn is_time_simulated() -> bool {
     let before = std::time::Instant::now();
-    let on_runtime = tokio::time::Instant::now().into_std();
-    !(before..=std::time::Instant::now()).contains(&on_runtime)
+    let on_runtime = tokio::time::Instant::now();
+    let after = std::time::Instant::now();
+    // A paused clock may show the true time by chance, but it does not move on with it.
+    while std::time::Instant::now() <= after {
+        std::hint::spin_loop();
+    }
+    !(before..=after).contains(&on_runtime.into_std()) || tokio::time::Instant::now() == on_runtime
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn paused_clock_is_noticed_also_as_the_true_time_passes_it() {
+        assert!(!is_time_simulated());
+        tokio::time::pause();
+        for _ in 0..200 {
+            let ahead = std::time::Instant::now() + Duration::from_micros(50);
+            tokio::time::advance(ahead - tokio::time::Instant::now().into_std()).await;
+            while std::time::Instant::now() < ahead + Duration::from_micros(10) {
+                assert!(is_time_simulated());
+            }
+        }
+    }
 }
