@@ -99,8 +99,12 @@ impl Engine {
     /// If the future is dropped, the holder may or may not have been removed.
     pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
         self.0.check_writable()?;
-        let _no_further_steps = self.end_steps(name, token).await?;
-        self.revoke(name, token).await
+        let no_further_steps = self.end_steps(name, token).await?;
+        let was_held = self.revoke(name, token).await?;
+        if let Some(guard) = no_further_steps {
+            let _ = guard.release().await;
+        }
+        Ok(was_held)
     }
 
     pub(super) async fn revoke(&self, name: &str, token: Token) -> Result<bool> {
