@@ -4,29 +4,9 @@ use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use lock_any::{Mode, Request, Schedule, Token};
 
-const EXIT_STATUS: &str = "\
-Exit status:
-  the command's own, or 128 plus the signal that ended it
-  2    bad usage            69   server unreachable    70   other error
-  75   lock busy (see -E)   76   lock lost             77   permission denied
-  124  --max-hold was over  126  cannot run command    127  command not found";
-
-const EXIT_STATUS_OF_ACQUIRE: &str = "\
-Exit status:
-  2    bad usage            69   server unreachable    70   other error
-  75   lock busy (see -E)   77   permission denied";
-
-const SCHEDULES: &str = "\
-Schedules:
-  '0 2 * * *'                          as in a crontab, in UTC
-  'CRON_TZ=Europe/Berlin 0 2 * * *'    in a time zone
-  @hourly, @daily, '@every 90s'
-
-The command also gets LOCK_TIME and LOCK_ATTEMPT. On TERM, lockctl passes it on, waits and exits with 0.";
-
 /// flock for a fleet: run a command on one machine at a time
 #[derive(Parser)]
-#[command(name = "lockctl", version, after_help = EXIT_STATUS)]
+#[command(name = "lockctl", version)]
 pub(crate) struct Arguments {
     /// The server, such as redis://host, postgres://user@host/db or sqlite:///file
     #[arg(long, global = true, env = "LOCK_URL", hide_env_values = true)]
@@ -38,20 +18,20 @@ pub(crate) struct Arguments {
 #[derive(Subcommand)]
 pub(crate) enum Action {
     /// Run a command while holding a lock
-    #[command(after_help = EXIT_STATUS, args_override_self = true)]
+    #[command(args_override_self = true)]
     Run(Job),
     /// Run a command on a schedule; each time runs on one of the hosts that run this line
-    #[command(after_help = SCHEDULES, args_override_self = true)]
+    #[command(args_override_self = true)]
     Cron(Cron),
     /// Show the runs of `cron` and `run --once` that are remembered
     Runs {
+        /// The lock
         name: String,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// Take a lock for a time, print its token and exit
-    #[command(after_help = EXIT_STATUS_OF_ACQUIRE)]
     Acquire {
         #[command(flatten)]
         claim: Claim,
@@ -61,6 +41,7 @@ pub(crate) enum Action {
     },
     /// Keep a kept lock for longer; exits with 1 if that hold is over
     Extend {
+        /// The lock
         name: String,
         /// The token that `acquire` printed, or that `run` gave its command
         #[arg(long, env = "LOCK_TOKEN")]
@@ -71,6 +52,7 @@ pub(crate) enum Action {
     },
     /// Print who holds a lock, and a line for each change
     Watch {
+        /// The lock
         name: String,
         /// Print JSON
         #[arg(long)]
@@ -78,6 +60,7 @@ pub(crate) enum Action {
     },
     /// Show who holds a lock, and who waits
     Status {
+        /// The lock
         name: String,
         /// Print JSON
         #[arg(long)]
@@ -94,6 +77,7 @@ pub(crate) enum Action {
     },
     /// Take a lock away from its holder; exits with 1 if the token holds nothing
     Release {
+        /// The lock
         name: String,
         /// The holder's token, as `status` shows it
         #[arg(long)]
@@ -103,6 +87,8 @@ pub(crate) enum Action {
     Doctor,
     /// Print a completion script for a shell
     Completions { shell: Shell },
+    /// Print the manual page
+    Man,
     #[command(name = "__launch", hide = true)]
     Launch {
         reports: i32,

@@ -11,6 +11,7 @@
 mod arguments;
 mod doctor;
 mod failure;
+mod help;
 mod inspect;
 mod run;
 mod runs;
@@ -19,7 +20,7 @@ mod text;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use lock_any::{Client, Config, LockAdmin};
 
 use crate::{
@@ -33,7 +34,9 @@ use crate::{
 /// Call it from `main` before any thread or runtime is started. `lockctl run` takes the process's
 /// signals, and starts the program again for its helper processes.
 pub fn main() -> ExitCode {
-    let Arguments { url, action } = Arguments::parse();
+    let command = || help::with_examples(Arguments::command());
+    let arguments = Arguments::from_arg_matches(&command().get_matches());
+    let Arguments { url, action } = arguments.unwrap_or_else(|error| error.exit());
     let config = || config(url.as_deref());
     let outcome = match action {
         Action::Run(job) => config().and_then(|config| run::run(&config, &job)),
@@ -62,8 +65,12 @@ pub fn main() -> ExitCode {
         Action::Doctor => query(config(), doctor::doctor),
         Action::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "lockctl", &mut script);
+            clap_complete::generate(shell, &mut command(), "lockctl", &mut script);
             text::print(&String::from_utf8_lossy(&script)).map(|_| 0).map_err(Failure::from)
+        }
+        Action::Man => {
+            let printed = help::man_page(command()).and_then(|page| text::print(&page));
+            printed.map(|_| 0).map_err(Failure::from)
         }
         Action::Launch { reports, command } => run::launch(reports, &command),
         Action::Supervise { deadlines, reports, command } => {
