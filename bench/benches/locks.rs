@@ -1,4 +1,4 @@
-//! `cargo bench`. See docs/performance.md for the options.
+//! `cargo bench`. See docs/maintainers/performance.md for the options.
 
 fn main() {
     lock_bench::main();

@@ -12,7 +12,7 @@ use crate::{
     report::{Row, figure},
 };
 
-const WIDTH: i32 = 1700;
+const PANEL: i32 = 260;
 const LABELS: i32 = 150;
 const BAR: i32 = 14;
 const GREY: RGBColor = RGBColor(150, 150, 150);
@@ -50,6 +50,18 @@ pub(crate) fn draw_all(folder: &Path, rows: &[Row]) -> Result<(), Box<dyn Error>
     draw(
         &folder.join("throughput.svg"),
         "Grants per second: lock-any (coloured), the best peer and the floor. Log scale; longer is better.",
+        rates.collect(),
+    )?;
+    let headline = shown().filter(|row| {
+        ["one name", "64 names", "hot 8x1", "flash sale 1x101"].contains(&row.workload)
+            && !["lock-any unfair", "lock-any dropped"].contains(&&*row.contender)
+            && row.role != Role::Floor
+    });
+    let rates = headline
+        .map(|row| bar(row, (&row.server, row.workload), &short(row), row.grants_per_second));
+    draw(
+        &folder.join("headline.svg"),
+        "Grants per second: lock-any (blue) and the best other lock. Log scale; longer is better.",
         rates.collect(),
     )?;
     let hot = shown().filter(|row| row.workload.starts_with("hot"));
@@ -97,11 +109,12 @@ fn draw(file: &Path, title: &str, bars: Vec<Bar>) -> Result<(), Box<dyn Error>> 
     let decades = || bars.iter().map(|bar| bar.value.max(1e-3).log10());
     let (low, high) =
         (decades().fold(f64::MAX, f64::min).floor() - 0.3, decades().fold(f64::MIN, f64::max));
-    let panel_width = (WIDTH - LABELS) / panels.len() as i32;
+    let width = (LABELS + PANEL * panels.len() as i32).max(1200);
+    let panel_width = (width - LABELS) / panels.len() as i32;
     let left = |index: usize| LABELS + index as i32 * panel_width;
 
     let total_height = 60 + bands.iter().map(|band| height(band)).sum::<i32>();
-    let area = SVGBackend::new(file, (WIDTH as u32, total_height as u32)).into_drawing_area();
+    let area = SVGBackend::new(file, (width as u32, total_height as u32)).into_drawing_area();
     area.fill(&WHITE)?;
     let write = |text: &str, size: u32, at| {
         area.draw_text(
@@ -114,7 +127,7 @@ fn draw(file: &Path, title: &str, bars: Vec<Bar>) -> Result<(), Box<dyn Error>> 
     panels.iter().enumerate().try_for_each(|(index, panel)| write(panel, 17, (left(index), 45)))?;
     let mut top = 58;
     for band in bands {
-        area.draw(&PathElement::new([(10, top), (WIDTH - 10, top)], RGBColor(220, 220, 220)))?;
+        area.draw(&PathElement::new([(10, top), (width - 10, top)], RGBColor(220, 220, 220)))?;
         write(band, 15, (10, top + height(band) / 2))?;
         for (index, panel) in panels.iter().enumerate() {
             for (bar, y) in within(band, panel).into_iter().zip((top + 7..).step_by(BAR as usize)) {

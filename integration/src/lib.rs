@@ -5,37 +5,29 @@
 struct Readme;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/protect-a-resource.md")]
-struct ProtectAResource;
+#[doc = include_str!("../../docs/configuration.md")]
+struct Configuration;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/run-a-job-once.md")]
-struct RunAJobOnce;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/leader-election.md")]
-struct LeaderElection;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/shards.md")]
-struct Shards;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/limit-concurrency.md")]
-struct LimitConcurrency;
+#[doc = include_str!("../../docs/leaders-and-shards.md")]
+struct LeadersAndShards;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/libraries.md")]
 struct Libraries;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/errors.md")]
-struct Errors;
+#[doc = include_str!("../../docs/protect-a-resource.md")]
+struct ProtectAResource;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/configuration.md")]
-struct Configuration;
+#[doc = include_str!("../../docs/maintainers/api-notes.md")]
+struct ApiNotes;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/writing-a-driver.md")]
+#[doc = include_str!("../../docs/maintainers/tuning.md")]
+struct Tuning;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/maintainers/writing-a-driver.md")]
 struct WritingADriver;

@@ -223,6 +223,7 @@ impl fmt::Debug for Config {
     }
 }
 
+/// **Needs the feature `serde`.**
 #[cfg(feature = "serde")]
 impl<'de> serde::Deserialize<'de> for Config {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

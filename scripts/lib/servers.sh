@@ -22,6 +22,7 @@ debian_packages=(
   curl=curl
   faketime=faketime
   tmux=tmux
+  busybox-static=/usr/share/doc/busybox-static
 )
 
 # Debian starts a server when it is installed, and at every boot. The tests start their own, so this

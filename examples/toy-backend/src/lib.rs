@@ -1,6 +1,6 @@
 //! A lock-any backend for a toy [`server`], with URLs such as `toy://host:4000?secret=sesame`.
 //!
-//! It is the example of `docs/writing-a-driver.md`. The client is this file and `driver.rs`.
+//! It is the example of `docs/maintainers/writing-a-driver.md`. The client is this file and `driver.rs`.
 //! `protocol.rs` is what it shares with the server.
 
 mod driver;

@@ -61,9 +61,10 @@ fn role_of_the_manual_is_enough_and_what_is_missing_is_named() {
         )
         .await;
 
-        let manual =
-            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/kubernetes.md"))
-                .unwrap();
+        let manual = concat!(
+            include_str!("../../../docs/kubernetes.md"),
+            include_str!("../../../docs/maintainers/kubernetes.md")
+        );
         let blocks = manual
             .split("```yaml\n")
             .skip(1)

@@ -6,6 +6,7 @@ use tokio::sync::SetOnce;
 use super::{background::Background, client::Client, guard::Guard, once::guard_of};
 
 /// Cron on a fleet: see [`crate::Job`].
+/// **Needs the feature `cron`.**
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Job {

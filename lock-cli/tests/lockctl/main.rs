@@ -4,6 +4,7 @@ mod commands;
 mod endings;
 mod hosts;
 mod jobs;
+mod manual;
 mod messages;
 mod psql;
 mod read_only;

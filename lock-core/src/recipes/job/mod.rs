@@ -16,6 +16,7 @@ use super::{
 use crate::api::{DistributedLock, Result, Token};
 
 /// Runs work at scheduled times. Every replica runs the same `Job`, and each time runs on one of them.
+/// **Needs the feature `cron`.**
 ///
 /// Runs never overlap: a time that comes while the last run is still going is recorded as skipped.
 /// Times that passed while no replica was up are not made up for.
@@ -42,6 +43,7 @@ pub struct Job {
 }
 
 /// One attempt at a scheduled time.
+/// **Needs the feature `cron`.**
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fire {
     time: SystemTime,
@@ -73,6 +75,7 @@ impl Fire {
 }
 
 /// What a job's work may give: a `Result`, or `()` if it cannot fail.
+/// **Needs the feature `cron`.**
 pub trait JobOutput {
     /// The message to record, if the work has failed.
     fn failure(self) -> Option<String>;
@@ -157,6 +160,7 @@ impl Job {
 }
 
 /// The attempts that fall to this replica, from [`Job::start`].
+/// **Needs the feature `cron`.**
 #[derive(Debug)]
 pub struct Fires(Background<(Fire, Attempt)>);
 

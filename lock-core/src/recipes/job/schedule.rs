@@ -23,6 +23,7 @@ const FIELDS: &str = "the fields are minute 0-59, hour 0-23, day 1-31, month 1-1
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 
 /// The times at which a [`Job`](super::Job) is due. Every host works out the same ones.
+/// **Needs the feature `cron`.**
 ///
 /// | Text | Due |
 /// |---|---|
