@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// Several small batches let the server run one while the client works on the replies to another.
-const BATCHES_IN_FLIGHT: usize = 8;
+const BATCHES_IN_FLIGHT: usize = 16;
 const OPS_PER_BATCH: usize = 128;
 /// Keeps one call from blocking the server for more than a few milliseconds.
 const OPS_PER_CALL: usize = 250;
