@@ -91,7 +91,8 @@ pub(crate) enum RowOutcome {
     Items(Vec<(String, Item)>),
     /// The row's version, or `None` if the condition did not hold.
     Swapped(Option<u64>),
-    Edited(Edited),
+    /// With the least version that it can have given the row.
+    Edited(Edited, u64),
 }
 
 /// What a database answers to one statement.
@@ -356,10 +357,13 @@ impl Script<'_> {
             let reply = replies.get(*index)?;
             Some(match op {
                 RowOp::Read(key) => RowOutcome::Items(read(key)?),
-                RowOp::Edit { key, .. } => RowOutcome::Edited(Edited {
-                    is_applied: reply.affected > 0,
-                    item: read(key)?.pop().map(|(_, item)| item),
-                }),
+                RowOp::Edit { key, .. } => RowOutcome::Edited(
+                    Edited {
+                        is_applied: reply.affected > 0,
+                        item: read(key)?.pop().map(|(_, item)| item),
+                    },
+                    self.floor,
+                ),
                 RowOp::List { .. } => RowOutcome::Items(
                     reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?,
                 ),

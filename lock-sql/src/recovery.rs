@@ -308,8 +308,9 @@ fn queue_versions<'a>(
         {
             *version
         }
-        // Its version is not known. If the floor has risen, its entries must queue again to be safe.
-        (RowOp::Edit { edit, .. }, _) if !edit.appended.is_empty() => Some(0),
+        (RowOp::Edit { edit, .. }, RowOutcome::Edited(edited, least)) => {
+            (edited.is_applied && !edit.appended.is_empty()).then_some(*least)
+        }
         _ => None,
     })
 }

@@ -353,7 +353,7 @@ impl Store for SqlStore {
 impl Editor for SqlStore {
     async fn edit(&self, key: &str, edit: Edit) -> Result<Edited> {
         match self.batcher.call(RowOp::Edit { key: key.to_owned(), edit }).await? {
-            RowOutcome::Edited(edited) => Ok(edited),
+            RowOutcome::Edited(edited, _) => Ok(edited),
             _ => Err(mismatch()),
         }
     }

@@ -239,9 +239,13 @@ impl StoreSession {
         self.has_swept.store(true, Relaxed);
         let (shared, upkeep) = (self.shared.clone(), self.upkeep.clone());
         spawn(async move {
-            if let Ok(pause) = sweep_all(&shared).await {
-                upkeep.lock().next_sweep = Instant::now() + pause.mul_f64(0.5 + fastrand::f64());
-            }
+            let pause = match sweep_all(&shared).await {
+                Ok(pause) => pause.mul_f64(0.5 + fastrand::f64()),
+                // Entries that a crash has brought back may be blocking their names.
+                Err(error) if error.is_transient() => shared.namespace.timeouts.renewal,
+                Err(_) => return,
+            };
+            upkeep.lock().next_sweep = Instant::now() + pause;
         });
     }
 }

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     api::{Error, ErrorKind, Mode, Result},
     proto::{EntryId, Op, Record, Stored, label, rule},
+    system::HashSet,
 };
 
 /// How many entries one write can number.
@@ -199,17 +200,18 @@ impl StoredQueue {
         percent_decode_str(&line.record).eq(stored.record.iter().copied()).then_some(line)
     }
 
-    /// Removes the entries that have neither a holder nor a keep.
+    /// Removes the entries that have neither a holder nor a keep, and lines that a late append has repeated.
     pub(super) fn prune(
         &mut self,
         now: Duration,
         is_abandoned: impl Fn(SessionId, EntryId) -> bool,
     ) {
+        let mut seen = HashSet::default();
         self.lines.retain_mut(|line| {
             if line.session.is_some_and(|session| is_abandoned(session, line.id)) {
                 line.session = None;
             }
-            line.session.is_some() || line.is_kept(now)
+            (line.session.is_some() || line.is_kept(now)) && seen.insert(line.id)
         });
     }
 
@@ -322,6 +324,15 @@ mod tests {
             read.prune(SECOND * now, |_, _| true);
             assert_eq!(read.lines.len(), left);
         }
+    }
+
+    #[test]
+    fn repeated_line_takes_no_second_permit() {
+        let line = |id, sequence| format!("{id:016x} p2 {sequence} 00000000000000aa - record\n");
+        let body = [line(1, 256), line(1, 512), line(2, 768)].concat();
+        let mut queue = StoredQueue::parse(&body, SECOND).unwrap();
+        queue.prune(SECOND, |_, _| false);
+        assert_eq!(queue.to_string(), line(1, 256) + &line(2, 768));
     }
 
     #[test]

@@ -103,7 +103,8 @@ impl Swapper {
         let (shared, mut race) = (&*self.shared, Race::new(&self.shared, &self.name, ops));
         // Keeps are judged by the store's time, which only a read tells.
         let mut guess = guess.filter(|view| !view.queue.has_keeps());
-        // An unanswered join must not land after this. A write makes its swap fail, even if nothing changes.
+        // A write makes the swap of an unanswered join fail, even if nothing changes. A late insert or append
+        // can still land, and the engine repeats its leave for that.
         let mut entries = ops.iter().filter_map(Op::entry);
         let must_fence = entries.any(|entry| entry.has_unanswered_join && entry.position.is_none());
         let (view, found) = loop {
@@ -123,8 +124,8 @@ impl Swapper {
                 break (View { queue, ..view }, found);
             }
             race.help_others(&view, &mut queue).await?;
-            // An edit ignores lines that were appended since, and could so add another client's entry twice.
-            let may_edit = !must_fence && !race.has_adopted();
+            // An edit ignores lines that were appended since, so it could repeat one that came through the inbox.
+            let may_edit = !must_fence && !race.has_adopted() && !race.has_asked_for_help();
             let written = match self.plan_edit(&view, &queue, ops)?.filter(|_| may_edit) {
                 Some((editor, edit)) => self.edit(editor, edit, &view, queue).await?,
                 None => self.swap(&view, queue, only_leaves(ops)).await?,
