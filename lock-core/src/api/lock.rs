@@ -75,7 +75,10 @@ pub trait LockAdmin: DistributedLock {
     ///
     /// The holder's guard is lost at its next renewal. The name stays taken until that guard has been
     /// dropped, or for the holder's TTL, and this does not wait for either. A kept hold whose holder
-    /// has left goes at once, after any `lockctl run --token` under it has been ended.
+    /// has left goes at once.
+    ///
+    /// For a kept hold, this first ends every `lockctl run --token` under it, and waits for that as for
+    /// a lock. So a program cannot release the hold that it runs under.
     ///
     /// # Cancel safety
     ///

@@ -6,6 +6,7 @@ use futures_util::future::{join, try_join};
 use crate::api::{
     DistributedLock, Guard, Holder, LockAdmin, Request, Result, Status, Token, acquire_in_order,
 };
+use crate::runtime::steps::{allow_steps, end_steps, is_kept};
 
 /// Takes every lock on two backends, for a fleet that moves from one to the other. It is what a client
 /// with two URLs uses.
@@ -118,10 +119,19 @@ impl LockAdmin for Both {
     }
 
     async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
-        let mut was_held = false;
-        for (backend, token) in self.find(name, token).await? {
+        let (halves, mut was_held) = (self.find(name, token).await?, false);
+        // Between the two releases, a step would find the second half, and ask both backends for its lock.
+        let no_further_steps = match halves[..] {
+            // With equal tokens, the first backend's own release takes that lock.
+            [(first, own), (_, second)] if own != second && is_kept(first, name, own).await? => {
+                end_steps(first, name, second).await?
+            }
+            _ => None,
+        };
+        for (backend, token) in halves {
             was_held |= backend.force_release(name, token).await?;
         }
+        allow_steps(no_further_steps).await;
         Ok(was_held)
     }
 

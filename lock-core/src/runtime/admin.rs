@@ -15,6 +15,7 @@ use super::{
     client::{Client, Engine, RUNTIME_GONE},
     session::OpenSession,
     session_manager::SessionManager,
+    steps::{Admin, allow_steps, end_steps, is_kept},
     table::Table,
 };
 use crate::{
@@ -99,15 +100,17 @@ impl Engine {
     /// If the future is dropped, the holder may or may not have been removed.
     pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
         self.0.check_writable()?;
-        let no_further_steps = self.end_steps(name, token).await?;
+        let admin = Admin(self.clone());
+        let no_further_steps = match is_kept(&admin, name, token).await? {
+            true => end_steps(&admin, name, token).await?,
+            false => None,
+        };
         let was_held = self.revoke(name, token).await?;
-        if let Some(guard) = no_further_steps {
-            let _ = guard.release().await;
-        }
+        allow_steps(no_further_steps).await;
         Ok(was_held)
     }
 
-    pub(super) async fn revoke(&self, name: &str, token: Token) -> Result<bool> {
+    async fn revoke(&self, name: &str, token: Token) -> Result<bool> {
         // An attempt that went unanswered may be why the next one finds no holder.
         let is_unanswered = Arc::new(AtomicBool::new(false));
         let revoke = move |mut handle: Handle| {

@@ -12,7 +12,7 @@ mod macros;
 mod name_task;
 mod session;
 mod session_manager;
-mod steps;
+pub(crate) mod steps;
 mod table;
 mod telemetry;
 #[cfg(test)]

@@ -8,37 +8,54 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::client::Engine;
-use crate::api::{Guard, Holder, Mode, Request, Result, Token, name};
+use crate::api::{Guard, Holder, LockAdmin, Mode, Request, Result, Token, name};
 
 /// How often to look for steps that have started since.
 const POLL: Duration = Duration::from_millis(500);
 
-impl Engine {
-    /// Returns once no step runs under `token`. None starts until the guard is dropped.
-    pub(super) async fn end_steps(&self, name: &str, token: Token) -> Result<Option<Guard>> {
-        let steps = format!("{name}#step={token}");
-        let is_kept = |holder: &Holder| holder.has_token(token) && holder.kept_until().is_some();
-        // No step can have a name that is too long.
-        if !self.inspect(name).await?.holders().iter().any(is_kept)
-            || name::validate(&steps).is_err()
-        {
-            return Ok(None);
-        }
-        let revoke_all = async {
-            loop {
-                let status = self.inspect(&steps).await?;
-                let running =
-                    status.holders().iter().filter(|holder| holder.mode() == Mode::Shared);
-                for token in running.filter_map(Holder::token) {
-                    self.revoke(&steps, token).await?;
-                }
-                sleep(POLL).await;
+/// An engine as a [`LockAdmin`].
+#[derive(Debug)]
+pub(super) struct Admin(pub(super) Engine);
+
+wrap_engine!(Admin);
+
+/// Whether steps can run under `token`.
+pub(crate) async fn is_kept(locks: &dyn LockAdmin, name: &str, token: Token) -> Result<bool> {
+    let is_meant = |holder: &Holder| holder.has_token(token) && holder.kept_until().is_some();
+    Ok(locks.inspect(name).await?.holders().iter().any(is_meant))
+}
+
+/// Returns once no step runs under `token`. None starts until the guard has ended.
+pub(crate) async fn end_steps(
+    locks: &dyn LockAdmin,
+    name: &str,
+    token: Token,
+) -> Result<Option<Guard>> {
+    let steps = format!("{name}#step={token}");
+    // No step can have a name that is too long.
+    if name::validate(&steps).is_err() {
+        return Ok(None);
+    }
+    let revoke_all = async {
+        loop {
+            let status = locks.inspect(&steps).await?;
+            let running = status.holders().iter().filter(|holder| holder.mode() == Mode::Shared);
+            for token in running.filter_map(Holder::token) {
+                locks.force_release(&steps, token).await?;
             }
-        };
-        tokio::select! {
-            biased;
-            guard = self.acquire(Request::new(&steps)) => guard.map(Some),
-            failure = revoke_all => failure,
+            sleep(POLL).await;
         }
+    };
+    tokio::select! {
+        biased;
+        guard = locks.acquire(Request::new(&steps)) => guard.map(Some),
+        failure = revoke_all => failure,
+    }
+}
+
+/// Gives back what [`end_steps`] has returned.
+pub(crate) async fn allow_steps(guard: Option<Guard>) {
+    if let Some(guard) = guard {
+        let _ = guard.release().await;
     }
 }
