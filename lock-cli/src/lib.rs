@@ -17,6 +17,7 @@ mod run;
 mod runs;
 mod runtime;
 mod text;
+mod warnings;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,7 @@ pub fn main() -> ExitCode {
     let command = || help::with_examples(Arguments::command());
     let arguments = Arguments::from_arg_matches(&command().get_matches());
     let Arguments { url, action } = arguments.unwrap_or_else(|error| error.exit());
+    warnings::print_from_now_on();
     let config = || config(url.as_deref());
     let outcome = match action {
         Action::Run(job) => config().and_then(|config| run::run(&config, &job)),

@@ -123,6 +123,20 @@ fn cron_rides_out_an_outage_and_another_replica_takes_over_from_a_dead_one() {
 }
 
 #[test]
+fn cron_says_that_it_has_missed_a_time() {
+    kit(Backend::Redis).run(async |kit| {
+        let ((far, proxy), log) = (kit.proxied(), NamedTempFile::new().unwrap());
+        let mut command = cron(&far.url(""), "", "@every 1s", "echo ran");
+        let replica = Process::converse(command.stderr(log.reopen().unwrap()));
+        replica.expect("ran");
+        proxy.cut();
+        let said =
+            async || fs::read_to_string(&log).unwrap().contains("missed a scheduled time; job");
+        eventually("it says so", said).await;
+    });
+}
+
+#[test]
 fn bad_schedule_or_mixed_flags_are_refused_before_connecting() {
     let port = Port::reserve();
     let url = format!("redis://{}", port.address());
