@@ -16,6 +16,13 @@ const PANEL: i32 = 260;
 const LABELS: i32 = 150;
 const BAR: i32 = 14;
 const GREY: RGBColor = RGBColor(150, 150, 150);
+/// The workloads of the README's chart, and their titles there.
+const HEADLINE: [(&str, &str); 4] = [
+    ("one name", "one task on a free lock"),
+    ("64 names", "64 tasks, a lock each"),
+    ("hot 8x1", "8 clients on one lock"),
+    ("flash sale 1x101", "101 tasks on one lock"),
+];
 
 struct Bar {
     /// The band of the chart, and its panel.
@@ -52,13 +59,12 @@ pub(crate) fn draw_all(folder: &Path, rows: &[Row]) -> Result<(), Box<dyn Error>
         "Grants per second: lock-any (coloured), the best peer and the floor. Log scale; longer is better.",
         rates.collect(),
     )?;
-    let headline = shown().filter(|row| {
-        ["one name", "64 names", "hot 8x1", "flash sale 1x101"].contains(&row.workload)
-            && !["lock-any unfair", "lock-any dropped"].contains(&&*row.contender)
-            && row.role != Role::Floor
+    let is_default = |row: &&Row| row.role == Role::Peer || row.contender == "lock-any fair";
+    let rates = shown().filter(is_default).filter_map(|row| {
+        let (_, title) = HEADLINE.iter().find(|(workload, _)| *workload == row.workload)?;
+        let label = short(row).replace("fair", "lock-any");
+        Some(bar(row, (&row.server, title), &label, row.grants_per_second))
     });
-    let rates = headline
-        .map(|row| bar(row, (&row.server, row.workload), &short(row), row.grants_per_second));
     draw(
         &folder.join("headline.svg"),
         "Grants per second: lock-any (blue) and the best other lock. Log scale; longer is better.",
