@@ -14,6 +14,8 @@ pub(super) const RARE_POLL: Duration = Duration::from_secs(2);
 pub(super) const SIGNAL_POLL: Duration = Duration::from_secs(1);
 /// The pause of the next in line, if the store has signals but the holder has raised none.
 pub(super) const QUICK_POLL: Duration = Duration::from_millis(80);
+/// Once the queue has stood still for this long, that client polls as slowly as any other.
+const QUICK_TIME: Duration = Duration::from_secs(10);
 const SHORTEST: Duration = Duration::from_millis(1);
 
 /// Follows how fast a queue moves, so that a client polls when its turn is near.
@@ -46,6 +48,11 @@ impl Pace {
         if let Some((.., since)) = &mut self.waiting {
             *since = now;
         }
+    }
+
+    /// Whether the client is next in line, and has not been for long.
+    pub(super) fn expects_turn(&self, now: Instant) -> bool {
+        self.waiting.is_some_and(|(_, distance, since)| distance == 1 && now - since < QUICK_TIME)
     }
 
     /// Whether the queue has not moved for a while.

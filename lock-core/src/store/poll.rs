@@ -100,7 +100,8 @@ impl Poller {
             self.hints = None;
         }
 
-        let slowest = if is_within(1) && !self.blockers.is_empty() { QUICK_POLL } else { POLL };
+        let is_quick = self.pace.expects_turn(now) && !self.blockers.is_empty();
+        let slowest = if is_quick { QUICK_POLL } else { POLL };
         let paced = match self.pace.pause(now, slowest) {
             pause if pause == slowest => shared.next_slow_poll(slowest),
             pause => now + pause,

@@ -216,6 +216,10 @@ pub async fn idle_waiters_cost_only_renewals(kit: &Kit) {
     for _ in 0..20 {
         drop(queued(&client, Request::new("a")).await);
     }
+    if kit.is_store() {
+        // Where no signal can wake it, the next in line polls more often at first.
+        sleep(Duration::from_secs(10)).await;
+    }
     // The limit grows with the time that the measurement really took.
     let (start, before) = (Instant::now(), proxy.packets());
     sleep(Duration::from_secs(3)).await;
