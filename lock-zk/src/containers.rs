@@ -55,11 +55,12 @@ impl Containers {
     }
 
     /// Waits for the idle time, and then removes the container if it is ours. In the end it is left
-    /// to the server.
-    pub(crate) async fn remove_in_time(&self, path: String) {
+    /// to the server. `exists` is cleared before the removal, which goes on if this future is dropped.
+    pub(crate) async fn remove_in_time(&self, path: String, exists: &mut bool) {
         for attempt in 0..ATTEMPTS {
             let ticks = (self.start.elapsed() + IDLE_TIME * (1 << attempt)).div_duration_f64(TICK);
             sleep_until(self.start + TICK.mul_f64(ticks.ceil())).await;
+            *exists = false;
             if !self.own.lock().contains_key(&path)
                 || self.removals.call(path.clone()).await.is_ok()
             {

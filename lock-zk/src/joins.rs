@@ -86,14 +86,19 @@ impl Tree {
         })
     }
 
-    /// Creates one entry's node, and finds out in the same round trip which container that is in.
-    pub(crate) async fn create_and_check(&self, zk: &Client, join: &Join) -> Result<Joined> {
+    /// Creates one entry's node. If it `checks`, it finds out in the same round trip which container that is in.
+    pub(crate) async fn create_and_check(
+        &self,
+        zk: &Client,
+        join: &Join,
+        checks: bool,
+    ) -> Result<Joined> {
         let container = self.container(&join.entry.name);
-        let check = || zk.check_stat(&container);
+        let check = || OptionFuture::from(checks.then(|| zk.check_stat(&container)));
         let Created { position, made_container, read } =
             self.create(zk, (&join.entry, &join.record), join.container_missing, check).await?;
-        let read =
-            read.ok().flatten().map_or(FirstLook::Nothing, |stat| FirstLook::Container(stat.czxid));
+        let stat = read.and_then(|stat| stat.ok()?);
+        let read = stat.map_or(FirstLook::Nothing, |stat| FirstLook::Container(stat.czxid));
         Ok(Created { position, made_container, read })
     }
 

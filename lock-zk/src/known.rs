@@ -42,6 +42,10 @@ impl Known {
         }
     }
 
+    pub(crate) fn has_no_exclusive(&self) -> bool {
+        self.open.is_some()
+    }
+
     /// Whether a new entry in the container with this czxid is granted for certain. The server numbers a
     /// container's children one by one, so nobody else has joined if the number is the next.
     pub(crate) fn grants(&mut self, container: i64, number: u64, mode: Mode) -> bool {

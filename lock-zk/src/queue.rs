@@ -43,8 +43,8 @@ pub(crate) struct ZkQueue {
     name: Arc<str>,
     /// The session's entries on this name, with the bytes of each one's path.
     entries: HashMap<EntryId, usize>,
-    /// Until the first join, the container is likely to be missing.
-    has_joined: bool,
+    /// A guess, which saves a request or a round trip if it is right.
+    container_exists: bool,
     known: Known,
     /// For each waiting entry, on what blocks it. That of [`Op::Watch`] has no entry.
     watches: HashMap<Option<EntryId>, Watch>,
@@ -58,18 +58,31 @@ enum Sent {
     Exists(Position, FirstLook),
 }
 
+/// What to read in the round trip of a join.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReadWithJoin {
+    Listing,
+    /// The container's czxid, for [`Known::grants`].
+    Container,
+    /// For one of several joins, which all share one look afterwards.
+    Nothing,
+}
+
 #[async_trait]
 impl Queue for ZkQueue {
     async fn apply(&mut self, ops: &[Op]) -> Vec<Result<Outcome>> {
         let counted: Vec<_> = ops.iter().map(|op| self.count(op)).collect();
         let joins = ops.iter().filter(|op| matches!(op, Op::Join(..))).count();
-        let (earlier, is_batched) =
-            (OnceCell::new(), joins == 1 && self.entries.len() <= FEW_ENTRIES);
-        let (session, name, earlier) = (&*self.session, &*self.name, &earlier);
+        let read = match joins {
+            1 if self.entries.len() <= FEW_ENTRIES => ReadWithJoin::Listing,
+            1 => ReadWithJoin::Container,
+            _ => ReadWithJoin::Nothing,
+        };
+        let (session, name, earlier) = (&*self.session, &*self.name, &OnceCell::new());
         let send = async |(op, counted): (&Op, Result<bool>)| match (op, counted?) {
             (Op::Join(entry, record), container_missing) => {
                 let join = Join { entry: entry.clone(), record: record.clone(), container_missing };
-                create(session, join, is_batched, earlier).await
+                create(session, join, read, earlier).await
             }
             _ => send(session, name, op).await,
         };
@@ -95,6 +108,7 @@ impl Queue for ZkQueue {
             }));
             self.forget_if_left(op, &outcomes[index]);
         }
+        leave_out_deleted(&mut unknown, ops, &outcomes);
         let positions: Vec<_> =
             unknown.iter().map(|unknown| (unknown.index, unknown.position)).collect();
         let (server, found) = (self.session.server.clone(), &mut outcomes);
@@ -131,7 +145,8 @@ impl Queue for ZkQueue {
 
     async fn idle(&mut self) {
         if self.entries.is_empty() {
-            self.session.containers.remove_in_time(self.session.tree.container(&self.name)).await;
+            let path = self.session.tree.container(&self.name);
+            self.session.containers.remove_in_time(path, &mut self.container_exists).await;
         }
     }
 }
@@ -144,13 +159,27 @@ struct Unknown<'a> {
     look: FirstLook,
 }
 
+/// A join's listing may still show an entry that a leave of the same batch has deleted since. Without
+/// it, the join needs neither a watch nor a second listing.
+fn leave_out_deleted(unknown: &mut [Unknown<'_>], ops: &[Op], outcomes: &[Result<Outcome>]) {
+    let [Unknown { look: FirstLook::Listing(listing), .. }] = unknown else { return };
+    for (op, outcome) in ops.iter().zip(outcomes) {
+        if let (Op::Leave(entry @ Entry { keep_for: None, .. }), Ok(Outcome::Done)) = (op, outcome)
+            && let Some(index) = entry.position.and_then(|at| listing.index_of(entry.id, at.handle))
+        {
+            listing.children.remove(index);
+            listing.modes.remove(index);
+        }
+    }
+}
+
 impl ZkQueue {
     pub(crate) fn new(session: Arc<ZkSession>, name: Arc<str>) -> Self {
-        let (entries, has_joined, known, watches) = Default::default();
-        Self { session, name, entries, has_joined, known, watches }
+        let (entries, container_exists, known, watches) = Default::default();
+        Self { session, name, entries, container_exists, known, watches }
     }
 
-    /// Counts the path of an entry that joins. Returns whether it is the first to.
+    /// Counts the path of an entry that joins. Returns whether its container is likely to be missing.
     fn count(&mut self, op: &Op) -> Result<bool> {
         let Op::Join(entry, _) = op else { return Ok(false) };
         if !self.entries.contains_key(&entry.id) {
@@ -166,7 +195,7 @@ impl ZkQueue {
             }
             self.entries.insert(entry.id, bytes);
         }
-        Ok(!std::mem::replace(&mut self.has_joined, true))
+        Ok(!std::mem::replace(&mut self.container_exists, true))
     }
 
     fn forget_if_left(&mut self, op: &Op, outcome: &Result<Outcome>) {
@@ -193,9 +222,14 @@ impl ZkQueue {
                 Outcome::Status(status)
             });
         };
-        let mut is_granted = |Unknown { entry, position, look, .. }: &mut Unknown<'_>| matches!(look, FirstLook::Container(czxid) if self.known.grants(*czxid, position.handle, entry.mode));
-        for granted in unknown.extract_if(.., |unknown| is_granted(unknown)) {
-            set_status(&granted, EntryStatus::Granted);
+        if let Some(container) = self.container_after_joins(&zk, &unknown).await? {
+            let is_granted = |Unknown { entry, position, .. }: &mut Unknown<'_>| {
+                entry.position.is_none()
+                    && self.known.grants(container, position.handle, entry.mode)
+            };
+            for granted in unknown.extract_if(.., is_granted) {
+                set_status(&granted, EntryStatus::Granted);
+            }
         }
         while !unknown.is_empty() {
             let front = self.look(&zk, &mut unknown).await?;
@@ -218,6 +252,23 @@ impl ZkQueue {
             }
         }
         Ok(())
+    }
+
+    /// The container's czxid, as read after all of the batch's joins, if [`Known::grants`] can use it.
+    async fn container_after_joins(
+        &mut self,
+        zk: &Client,
+        unknown: &[Unknown<'_>],
+    ) -> ZkResult<Option<i64>> {
+        let joins: Vec<_> = unknown.iter().filter(|one| one.entry.position.is_none()).collect();
+        match joins[..] {
+            [Unknown { look: FirstLook::Container(czxid), .. }] => Ok(Some(*czxid)),
+            [_, _, ..] if self.known.has_no_exclusive() => {
+                let stat = zk.check_stat(&self.session.tree.container(&self.name)).await?;
+                Ok(stat.map(|stat| stat.czxid))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Lists the queue into `known`. For a single entry it may instead return a cheaper look, which
@@ -252,12 +303,13 @@ impl ZkQueue {
 async fn create(
     session: &ZkSession,
     join: Join,
-    is_batched: bool,
+    read: ReadWithJoin,
     earlier: &OnceCell<Listing>,
 ) -> Result<Sent> {
     let (ZkSession { server, tree, .. }, entry) = (session, &join.entry.clone());
     session.sweeper.note_join();
-    let Joined { position, made_container, read } = if is_batched && !entry.has_unanswered_join {
+    let is_batched = read == ReadWithJoin::Listing && !entry.has_unanswered_join;
+    let Joined { position, made_container, read } = if is_batched {
         session.joins.call(join).await?
     } else {
         let create = async |zk, _| {
@@ -271,7 +323,7 @@ async fn create(
                     });
                 }
             }
-            tree.create_and_check(&zk, &join).await
+            tree.create_and_check(&zk, &join, read == ReadWithJoin::Container).await
         };
         Box::pin(server.request(create)).await?
     };
