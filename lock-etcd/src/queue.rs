@@ -58,7 +58,8 @@ impl Queue for EtcdQueue {
         }
         let sees_joins = self.follower.as_ref().is_some_and(Follower::sees_joins);
         let reads_queue = !sees_joins && self.numbers.in_use() <= FEW_ENTRIES;
-        let sent = join_all(ops.iter().map(|op| send(session, prefix, op, reads_queue))).await;
+        let mut sent = join_all(ops.iter().map(|op| send(session, prefix, op, reads_queue))).await;
+        leave_out_deleted(ops, &mut sent);
         let mut outcomes = Vec::with_capacity(ops.len());
         for (op, sent) in ops.iter().zip(sent) {
             self.update_keys(op, sent.is_ok());
@@ -137,6 +138,21 @@ impl EtcdQueue {
         };
         let status = follower.joined((sequence, entry.mode), queue, self.numbers.in_use() == 1);
         Ok(Outcome::Joined(Position::new(sequence), link.request(limit, status).await?))
+    }
+}
+
+/// A join's read of the queue may still show an entry that a leave of the same batch has deleted since.
+/// Without it, the join may be granted at once.
+fn leave_out_deleted(ops: &[Op], sent: &mut [Result<Sent>]) {
+    let deleted = ops.iter().zip(&*sent).filter_map(|answered| match answered {
+        (Op::Leave(entry), Ok(Sent::Answered(Outcome::Done))) => Some(entry.position?.sequence),
+        _ => None,
+    });
+    let deleted: Vec<_> = deleted.collect();
+    for sent in sent {
+        if let Ok(Sent::Joined(Joined { queue: Some(queue), .. })) = sent {
+            queue.keys.retain(|key| !deleted.contains(&key.create_revision().unsigned_abs()));
+        }
     }
 }
 
