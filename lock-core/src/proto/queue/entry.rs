@@ -17,6 +17,9 @@ use crate::{
 /// How long an entry is handed on without word from the server. Past it an unfair entry leaves, and
 /// a fair one asks first, so that a holder that hung and was evicted hands nothing on.
 const HAND_OVER_TIME: Duration = Duration::from_millis(5);
+/// For this long after its grant, an entry does not tell the server of hand-overs. If the holds are
+/// brief, it has left by then, which saves the next client a round trip of waiting.
+const FIRST_UPDATE_DELAY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -127,6 +130,13 @@ impl LocalEntry {
             return None;
         }
         Some(first_token.at_turn(u8::try_from(self.turns).ok()?))
+    }
+
+    /// Called after each hand-over. See [`FIRST_UPDATE_DELAY`].
+    pub(super) fn delay_first_update(&mut self) {
+        if let (2, Phase::Granted { confirmed_at, .. }) = (self.turns, self.phase) {
+            self.not_before = self.not_before.max(confirmed_at + FIRST_UPDATE_DELAY);
+        }
     }
 
     pub(super) fn progress(&self) -> Progress {

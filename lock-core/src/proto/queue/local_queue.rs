@@ -23,8 +23,9 @@ use crate::{
     },
 };
 
-/// How long new fair requests wait for more to share their entry, if an earlier entry still waits.
-const BATCH_DELAY: Duration = Duration::from_millis(1);
+/// How long new fair requests wait for more to share their entry, while an earlier entry waits or
+/// holds. Each entry that this saves is a hand-over without a round trip.
+const BATCH_DELAY: Duration = Duration::from_millis(4);
 /// A record has the time at which it was written. After a wait longer than this, that is too far
 /// from the grant, and the record is written again.
 const LONG_WAIT: Duration = Duration::from_millis(50);
@@ -223,6 +224,9 @@ impl LocalQueue {
         let take_back = |local: &mut LocalEntry| local.holder.take_if(|(own, _)| *own == request);
         let was_holder = self.entries.update(id, take_back).flatten().is_some();
         let is_handed_on = was_holder && self.grant_next(id);
+        if is_handed_on {
+            self.entries.update(id, LocalEntry::delay_first_update);
+        }
         // An unfair entry passes among its requests without telling the server.
         let must_tell_server = was_holder && !(is_handed_on && self.unfair_entry == Some(id));
         if confirm && must_tell_server {
@@ -474,9 +478,11 @@ impl LocalQueue {
             }
             return;
         };
-        // Behind an entry of ours that waits, a short delay costs nothing.
-        let is_behind = kind == EntryKind::Fair && self.fair_phase() == Some(Phase::Waiting);
-        let may_delay = is_behind && self.requests.cannot_wait.is_empty();
+        // A join that is under way would hold up the earlier entry's leave, and with it the next client.
+        let is_behind = kind == EntryKind::Fair
+            && matches!(self.fair_phase(), Some(Phase::Waiting | Phase::Granted { .. }));
+        let may_delay =
+            is_behind && self.requests.cannot_wait.is_empty() && !self.requests.has_crowd();
         let wanted = if may_delay { self.now + BATCH_DELAY } else { self.now };
         self.join_at = Some(self.join_at.map_or(wanted, |earlier| earlier.min(wanted)));
     }

@@ -87,6 +87,11 @@ impl Requests {
         self.free_slots() < self.backlog.len().clamp(1, refill)
     }
 
+    /// Whether the backlog is long enough for an entry, without waiting for more.
+    pub(super) fn has_crowd(&self) -> bool {
+        self.backlog.len() >= REFILL
+    }
+
     fn free_slots(&self) -> usize {
         SLOTS.saturating_sub(self.waiters.len() - self.backlog.len() - self.unfair.len())
     }

@@ -150,6 +150,7 @@ fn fair_entry_serves_only_those_that_waited_when_it_was_sent() {
         "fair 3              =>",
         "answer granted      => grant 1 turn 0",
         "release 1 e0        => grant 2 turn 1",
+        "wait 4ms            =>",
         "send                => update e0, join e1",
         "answer done waiting => confirm 1",
         "release 2 e0        =>",
@@ -184,12 +185,34 @@ fn unfair_entry_serves_latecomers_for_a_while() {
 }
 
 #[test]
-fn entry_behind_a_waiting_one_is_delayed_until_that_is_granted() {
+fn entry_behind_another_is_delayed_until_that_leaves_or_for_a_moment() {
+    play_after(&ONE_WAITS, &["fair 2 =>", "send =>", "wait 4ms =>", "send => join e1"]);
     play_after(
         &ONE_WAITS,
-        &["fair 2 =>", "send =>", "told e0 => grant 1 turn 0", "send => join e1"],
+        &[
+            "fair 2       =>",
+            "told e0      => grant 1 turn 0",
+            "send         =>",
+            "release 1 e0 =>",
+            "send         => leave e0, join e1",
+        ],
     );
-    play_after(&ONE_WAITS, &["fair 2 =>", "send =>", "wait 1ms =>", "send => join e1"]);
+    play_after(&ONE_WAITS, &["try 2 =>", "send => join e1"]);
+}
+
+#[test]
+fn entry_whose_holds_are_brief_leaves_without_an_update() {
+    play(&[
+        "fair 1         =>",
+        "fair 2         =>",
+        "send           => join e0",
+        "answer granted => grant 1 turn 0",
+        "release 1 e0   => grant 2 turn 1",
+        "send           =>",
+        "release 2 e0   =>",
+        "send           => leave e0",
+        "answer done    => confirm 1, confirm 2",
+    ]);
 }
 
 #[test]
@@ -342,6 +365,7 @@ fn crowd_moves_up_in_nearly_full_entries_while_the_lock_is_handed_on() {
     }
     assert_eq!(player.play("send"), "join e0");
     player.play("answer granted");
+    player.play("wait 1ms");
     let joins_after = |request: &u32| {
         player.play(&format!("release {request} e0"));
         let has_join = player.play("send").contains("join");
