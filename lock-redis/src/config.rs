@@ -66,7 +66,7 @@ impl Config {
         let (deployment, db) = deployment(url)?;
         let recovery_wait = url.duration("recovery_wait")?;
         if let Some(wait) = recovery_wait.filter(|wait| *wait > MAX_RECOVERY_WAIT) {
-            return Err(invalid(format!("a recovery_wait of {wait:?} is over 48h")));
+            return Err(Error::invalid(format!("a recovery_wait of {wait:?} is over 48h")));
         }
         let settings @ Settings { namespace, ttl, .. } = url.settings();
         let keys = Keys::new(prefix(url)?, namespace);
@@ -133,16 +133,21 @@ fn is_socket(url: &LockUrl) -> bool {
 fn hosts(url: &LockUrl) -> Result<Vec<Host>> {
     match url.path() {
         _ if !is_socket(url) => Ok(url.hosts().to_vec()),
-        _ if url.tls().is_some() => Err(invalid("a Unix socket takes no TLS")),
+        _ if url.tls().is_some() => Err(Error::invalid("a Unix socket takes no TLS")),
         path if path.starts_with('/') => Ok(vec![Host::new(path, 0)]),
-        _ => Err(invalid("give the socket's absolute path, as in redis+unix:///run/redis.sock")),
+        _ => Err(Error::invalid(
+            "give the socket's absolute path, as in redis+unix:///run/redis.sock",
+        )),
     }
 }
 
 fn replicas(url: &LockUrl) -> Result<u32> {
     let count = url.setting("replicas").unwrap_or("0");
     count.parse().map_err(|_| {
-        invalid(format!("\"replicas={}\": expected a whole number", shown(count).escape_debug()))
+        Error::invalid(format!(
+            "\"replicas={}\": expected a whole number",
+            shown(count).escape_debug()
+        ))
     })
 }
 
@@ -150,7 +155,7 @@ fn replicas(url: &LockUrl) -> Result<u32> {
 fn prefix(url: &LockUrl) -> Result<&str> {
     let prefix = url.setting("prefix").unwrap_or_default();
     if prefix.contains(|c: char| matches!(c, '{' | '}') || c.is_whitespace() || c.is_control()) {
-        return Err(invalid(format!(
+        return Err(Error::invalid(format!(
             "the prefix {prefix:?} may have no braces, spaces or control characters"
         )));
     }
@@ -165,10 +170,11 @@ fn deployment(url: &LockUrl) -> Result<(Deployment, u32)> {
         credentials: credentials.clone(),
     };
     let db = |text: &String| {
-        text.parse().map_err(|_| invalid(format!("the database {:?} is not a number", shown(text))))
+        text.parse()
+            .map_err(|_| Error::invalid(format!("the database {:?} is not a number", shown(text))))
     };
     let unexpected_path = || {
-        invalid(format!(
+        Error::invalid(format!(
             "unexpected path {:?}; use ?namespace= to keep locks apart",
             shown(url.path())
         ))
@@ -177,24 +183,26 @@ fn deployment(url: &LockUrl) -> Result<(Deployment, u32)> {
     let mut segments = if is_socket(url) { Vec::new() } else { url.segments().to_vec() };
     if let Some(number) = url.setting("db") {
         if segments.len() != usize::from(url.scheme() == "redis+sentinel") {
-            return Err(invalid(
+            return Err(Error::invalid(
                 "give the database once, in the path or as db, and after a Sentinel's master",
             ));
         }
         segments.push(number.to_owned());
     }
     match (url.scheme(), &segments[..]) {
-        ("redis+sentinel", []) => Err(invalid("name the master after the hosts, as in /mymaster")),
+        ("redis+sentinel", []) => {
+            Err(Error::invalid("name the master after the hosts, as in /mymaster"))
+        }
         ("redis+sentinel", [master]) => Ok((sentinel(master), 0)),
         ("redis+sentinel", [master, number]) => Ok((sentinel(master), db(number)?)),
         ("redis+sentinel", _) => Err(unexpected_path()),
         _ if credentials.is_some() => {
-            Err(invalid("sentinel_password is only for redis+sentinel://"))
+            Err(Error::invalid("sentinel_password is only for redis+sentinel://"))
         }
         ("redis+cluster", []) => Ok((Deployment::Cluster, 0)),
         ("redis+cluster", [number]) if number == "0" => Ok((Deployment::Cluster, 0)),
         ("redis+cluster", _) => Err(unexpected_path()),
-        _ if url.hosts().len() > 1 => Err(invalid(
+        _ if url.hosts().len() > 1 => Err(Error::invalid(
             "it takes one host; for several, use redis+sentinel:// or redis+cluster://",
         )),
         (_, []) => Ok((Deployment::Single, 0)),
@@ -211,11 +219,7 @@ fn shown(text: &str) -> &str {
 fn sentinel_credentials(url: &LockUrl) -> Result<Option<Credentials>> {
     match (url.setting("sentinel_user"), url.setting("sentinel_password")) {
         (user, Some(password)) => Ok(Some(Credentials::new(user.unwrap_or_default(), password))),
-        (Some(_), None) => Err(invalid("sentinel_user needs sentinel_password")),
+        (Some(_), None) => Err(Error::invalid("sentinel_user needs sentinel_password")),
         (None, None) => Ok(None),
     }
-}
-
-fn invalid(message: impl Into<String>) -> Error {
-    Error::invalid(message)
 }

@@ -22,9 +22,9 @@ use tokio::time::Instant;
 
 use crate::{
     config::{Config, Deployment},
-    error::{classify, is_cross_slot},
+    error::classify,
     keys::GATE,
-    protocol::{self, Call, NamedOp},
+    protocol,
     recovery::Recovery,
     socket::{self, Login, Opened, query},
     wakeups::Wakeups,
@@ -32,13 +32,13 @@ use crate::{
 
 /// A connection to a master, which also carries the session's wake-ups.
 pub(crate) struct Connection {
-    config: Arc<Config>,
-    wakeups: Arc<Wakeups>,
+    pub(crate) config: Arc<Config>,
+    pub(crate) wakeups: Arc<Wakeups>,
     redis: MultiplexedConnection,
     /// Present if no messages arrive, so that waiters must poll.
     pub(crate) polling_reason: Option<PollingReason>,
     /// The server's time at the last renewal.
-    clock: Mutex<Duration>,
+    pub(crate) clock: Mutex<Duration>,
     pub(crate) recovery: Arc<Recovery>,
     /// An operation is a name and a sequence, whose grant a script did not find safe.
     reviews: Batcher<(String, u64), EntryStatus>,
@@ -140,27 +140,6 @@ impl Connection {
 
     pub(crate) fn redis(&self) -> MultiplexedConnection {
         self.redis.clone()
-    }
-
-    /// Runs `ops` in one call of `protocol.lua`, or where keys are sharded in one for each name.
-    pub(crate) async fn run(&self, ops: &[NamedOp]) -> Result<Vec<Result<Value>>> {
-        let gate = if self.config.has_gate() { self.recovery.argument() } else { String::new() };
-        let call = Call {
-            config: &self.config,
-            channel: &self.wakeups.channel,
-            // The engine gives a session up nine tenths of a TTL after its last renewal.
-            not_after: *self.clock.lock() + self.config.timeouts.ttl * 8 / 10,
-            gate: &gate,
-        };
-        if !self.config.is_sharded() {
-            match call.run(self.redis(), ops).await {
-                // A server that says it stands alone may be a proxy in front of many.
-                Err(error) if is_cross_slot(&error) => self.config.set_sharded(),
-                replies => return replies,
-            }
-        }
-        let calls: Vec<_> = ops.chunk_by(|one, other| one.0 == other.0).collect();
-        Box::pin(call.run_all(self.redis(), &calls)).await
     }
 
     pub(crate) async fn read_clock(&self) -> Result<Duration> {

@@ -8,7 +8,7 @@ mod error;
 mod keys;
 mod protocol;
 mod queue;
-mod read_only;
+mod read;
 mod recovery;
 mod rights;
 mod script;

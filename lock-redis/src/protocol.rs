@@ -1,28 +1,85 @@
-//! Calls `protocol.lua`, which holds the queue protocol, and reads its replies.
+//! Sends operations to `protocol.lua`, which holds the queue protocol, and reads its replies.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    pin::pin,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use lock_core::{
-    Result,
-    driver::{Entry, EntryId, Op, Stored, util::label},
+    Error, ErrorKind, Result,
+    driver::{
+        Entry, EntryId, Op,
+        util::{Batcher, Link, label},
+    },
 };
 use redis::{Cmd, Pipeline, RedisWrite, Value, aio::MultiplexedConnection};
 
 use crate::{
-    config::Config,
-    error::{classify, classify_text, malformed},
+    connection::Connection,
+    error::{classify, classify_text, is_cross_slot, is_refusal, malformed},
     keys::HELPERS,
     script::{Script, is_unknown, with_prelude},
+    topology::{Master, Masters},
 };
+
+/// Several small batches let the server run one while the client works on the replies to another.
+const BATCHES_IN_FLIGHT: usize = 16;
+const OPS_PER_BATCH: usize = 128;
+/// Keeps one call from blocking the server for more than a few milliseconds.
+const OPS_PER_CALL: usize = 250;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(with_prelude!("protocol.lua")));
 
 /// An operation, and the name that it is on.
 pub(crate) type NamedOp = (Arc<str>, Op);
+
+/// A reply, and the link on which the wake-ups that follow from it arrive.
+pub(crate) type Answer = (Value, Arc<Link<Connection>>);
+
+/// Has the script run `op`, on the master that has `name`. It goes through that master's [`batcher`].
+pub(crate) async fn run(masters: &Masters, name: &Arc<str>, op: &Op) -> Result<Answer> {
+    let answer = async { masters.of(name)?.batcher.call((name.clone(), op.clone())).await };
+    answer.await.inspect_err(|_| masters.refresh_soon())
+}
+
+/// Collects the operations that are due together, on any names, and [`send`]s them to `master`.
+pub(crate) fn batcher(master: Arc<Master>) -> Batcher<NamedOp, Answer> {
+    Batcher::spawn(BATCHES_IN_FLIGHT, OPS_PER_BATCH, move |ops: Vec<NamedOp>| {
+        let master = master.clone();
+        async move {
+            let link = master.link().await?;
+            let replies = send(&link, link.config.timeouts.request, &ops).await?;
+            Ok(replies.into_iter().map(|reply| Ok((reply?, link.clone()))).collect())
+        }
+    })
+}
+
+/// Sends `ops` at once and in one round trip, and returns the reply to each.
+pub(crate) async fn send(
+    link: &Link<Connection>,
+    limit: Duration,
+    ops: &[NamedOp],
+) -> Result<Vec<Result<Value>>> {
+    let call = Call::new(link);
+    let replies = if ops.len() <= OPS_PER_CALL {
+        link.request(limit, pin!(call.run(ops))).await?
+    } else {
+        let calls: Vec<_> = ops.chunks(OPS_PER_CALL).map(|ops| call.run(ops)).collect();
+        let replies = link.call_all(limit, calls).await?.into_iter().collect::<Result<Vec<_>>>();
+        link.close_if_unavailable(replies)?.into_iter().flatten().collect()
+    };
+    // A demoted master refuses writes for as long as we stay connected to it. In a cluster, a
+    // slot that moves is no reason to close the connection.
+    let must_reconnect = |error: &Error| {
+        error.kind() == ErrorKind::Unavailable && !is_refusal(error) && !link.config.is_cluster()
+    };
+    if replies.iter().any(|reply| reply.as_ref().is_err_and(must_reconnect)) {
+        link.endpoint().close();
+    }
+    Ok(replies)
+}
 
 /// The id under which the script tells a session of changes to `name`. It is always the same, so a
 /// session signs up at most once for a name.
@@ -75,50 +132,51 @@ pub(crate) fn millis(duration: Duration) -> u128 {
     duration.as_nanos().div_ceil(1_000_000)
 }
 
-/// The script's first arguments.
-pub(crate) struct Call<'a> {
-    pub(crate) config: &'a Config,
-    pub(crate) channel: &'a str,
+/// A call of the script on one connection.
+struct Call<'a> {
+    link: &'a Connection,
     /// On the server's clock. A call that arrives later takes and extends nothing.
-    pub(crate) not_after: Duration,
-    /// As in `prelude.lua`.
-    pub(crate) gate: &'a str,
+    not_after: Duration,
+    /// Where the script finds the marker, as `prelude.lua` describes; empty if data may be lost.
+    gate: String,
 }
 
-impl Call<'_> {
-    /// The marker and the expiries, where a script may name them beside a lock's keys.
-    fn gate_keys(&self) -> &[String] {
-        if self.gate.is_empty() || self.config.is_sharded() { &[] } else { &self.config.first_gate }
+impl<'a> Call<'a> {
+    fn new(link: &'a Connection) -> Self {
+        let gate = if link.config.has_gate() { link.recovery.argument() } else { String::new() };
+        // The engine gives a session up nine tenths of a TTL after its last renewal.
+        Self { link, not_after: *link.clock.lock() + link.config.timeouts.ttl * 8 / 10, gate }
     }
 
-    /// Runs `ops` in one call. In a cluster they must be on one name.
-    pub(crate) async fn run(
-        &self,
-        mut redis: MultiplexedConnection,
-        ops: &[NamedOp],
-    ) -> Result<Vec<Result<Value>>> {
-        let reply =
-            SCRIPT.call(&mut redis, ops.len(), |cmd| self.write_arguments(cmd, ops)).await?;
-        replies(reply, ops.len())
+    /// Runs `ops` in one call, or where keys are sharded in one for each name.
+    async fn run(&self, ops: &[NamedOp]) -> Result<Vec<Result<Value>>> {
+        if !self.link.config.is_sharded() {
+            match self.run_together(ops).await {
+                // A server that says it stands alone may be a proxy in front of many.
+                Err(error) if is_cross_slot(&error) => self.link.config.set_sharded(),
+                replies => return replies,
+            }
+        }
+        Box::pin(self.run_by_name(ops)).await
     }
 
-    /// Runs several calls in one pipeline, and returns the replies to all their operations.
-    pub(crate) async fn run_all(
-        &self,
-        mut redis: MultiplexedConnection,
-        calls: &[&[NamedOp]],
-    ) -> Result<Vec<Result<Value>>> {
+    async fn run_together(&self, ops: &[NamedOp]) -> Result<Vec<Result<Value>>> {
+        let arguments = |cmd: &mut Cmd| self.write_arguments(cmd, ops);
+        replies(SCRIPT.call(&mut self.link.redis(), ops.len(), arguments).await?, ops.len())
+    }
+
+    /// The calls share one pipeline.
+    async fn run_by_name(&self, ops: &[NamedOp]) -> Result<Vec<Result<Value>>> {
+        let calls: Vec<_> = ops.chunk_by(|one, other| one.0 == other.0).collect();
         let mut pipeline = Pipeline::with_capacity(calls.len());
-        for ops in calls {
+        for ops in &calls {
             pipeline.add_command(SCRIPT.by_hash(ops.len(), |cmd| self.write_arguments(cmd, ops)));
         }
-        let mut all = Vec::new();
-        for (ops, reply) in calls
-            .iter()
-            .zip(redis.send_packed_commands(&pipeline, 0, calls.len()).await.map_err(classify)?)
-        {
+        let (mut redis, mut all) = (self.link.redis(), Vec::new());
+        let answers = redis.send_packed_commands(&pipeline, 0, calls.len()).await;
+        for (ops, reply) in calls.iter().zip(answers.map_err(classify)?) {
             let replies = if is_unknown(&reply) {
-                self.run(redis.clone(), ops).await
+                self.run_together(ops).await
             } else {
                 replies(reply, ops.len())
             };
@@ -128,8 +186,11 @@ impl Call<'_> {
     }
 
     fn write_arguments(&self, cmd: &mut Cmd, ops: &[NamedOp]) {
-        let (keys, is_cluster) = (&self.config.keys, self.config.is_cluster());
-        let gate_keys = self.gate_keys();
+        let config = &self.link.config;
+        let (keys, is_cluster) = (&config.keys, config.is_cluster());
+        // The marker and the expiries, where a script may name them beside a lock's keys.
+        let names_gate = !self.gate.is_empty() && !config.is_sharded();
+        let gate_keys = if names_gate { &config.first_gate[..] } else { &[] };
         cmd.arg(ops.len() * (1 + HELPERS.len()) + usize::from(is_cluster) + gate_keys.len());
         let mut key = String::with_capacity(128);
         for (name, _) in ops {
@@ -141,14 +202,11 @@ impl Call<'_> {
         if is_cluster {
             // A key that never exists makes a slot that is moving refuse the whole call. Otherwise
             // the script could fail halfway, at a key that it has just deleted.
-            cmd.arg(keys.write_helper(
-                &mut key,
-                ops.first().map_or("", |(name, _)| name),
-                "absent",
-            ));
+            let name = ops.first().map_or("", |(name, _)| name);
+            cmd.arg(keys.write_helper(&mut key, name, "absent"));
         }
-        cmd.arg(gate_keys).arg(millis(self.config.timeouts.ttl)).arg(self.channel);
-        cmd.arg(self.not_after.as_micros()).arg(self.gate);
+        cmd.arg(gate_keys).arg(millis(config.timeouts.ttl)).arg(&self.link.wakeups.channel);
+        cmd.arg(self.not_after.as_micros()).arg(&self.gate);
         for op in ops {
             write_op(cmd, op);
         }
@@ -225,7 +283,7 @@ impl Found {
         }
     }
 
-    pub(crate) fn sequence(self) -> Option<u64> {
+    fn sequence(self) -> Option<u64> {
         match self {
             Self::Gone => None,
             Self::Held(Grant { sequence, .. }) | Self::Waiting { sequence, .. } => Some(sequence),
@@ -239,32 +297,4 @@ pub(crate) fn number(reply: &Value) -> Result<u64> {
         Value::Int(number @ 0..) => Ok(number.unsigned_abs()),
         _ => Err(malformed()),
     }
-}
-
-/// The reply to `read`.
-pub(crate) fn stored(reply: Value) -> Result<Vec<Stored>> {
-    let rows: Vec<Vec<Vec<u8>>> = redis::from_redis_value(reply).map_err(|_| malformed())?;
-    let stored = |row: Vec<Vec<u8>>| {
-        let [id, sequence, mode, record, now] = <[_; 5]>::try_from(row).map_err(|_| malformed())?;
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let sequence = text(&sequence).parse().unwrap_or(0);
-        let mut stored = Stored::new(text(&id), label::parse_mode(&text(&mode)), sequence, record);
-        read_keep(&mut stored, Duration::from_millis(text(&now).parse().map_err(|_| malformed())?));
-        Ok(stored)
-    };
-    let mut queue = rows.into_iter().map(stored).collect::<Result<Vec<_>>>()?;
-    queue.sort_by_key(|stored| stored.sequence);
-    Ok(queue)
-}
-
-/// Fills in what the script has noted of a keep, on the first line of the record.
-pub(crate) fn read_keep(stored: &mut Stored, now: Duration) {
-    let record = String::from_utf8_lossy(&stored.record);
-    let time = |key| {
-        let mut words = record.lines().next()?.split(' ');
-        words.find_map(|word| word.strip_prefix(key)?.parse().ok()).map(Duration::from_millis)
-    };
-    let until = time("keep=").or(time("kept=")).filter(|until| *until > now);
-    stored.keep_left = until.map(|until| until - now);
-    stored.is_detached = time("kept=").is_some() || time("live=").is_some_and(|live| live <= now);
 }

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::{
     connection::Connection,
-    error::malformed,
     protocol::{self, Found, Grant, watch_id},
+    read::read,
     session::RedisSession,
     wakeups::Inbox,
 };
@@ -137,54 +137,72 @@ async fn apply(
     inbox: &Arc<Inbox>,
     op: &Op,
 ) -> Result<(Outcome, Option<SharedLink>)> {
-    match op {
-        Op::Read => return Ok((Outcome::Queue(Box::pin(session.read(name)).await?), None)),
+    let outcome = match op {
+        Op::Join(entry, _) | Op::Check(entry) => {
+            return join_or_check(session, inbox, entry, op).await;
+        }
         Op::Watch => return Box::pin(watch(session, name, inbox)).await,
-        Op::Join(Entry { keep_for: Some(duration), .. }, _) | Op::Extend(_, duration) => {
-            Box::pin(session.check_keep(name, *duration)).await?;
-        }
-        _ => {}
-    }
-    match op {
-        // Before the request, since the message can overtake the reply.
-        Op::Join(entry, _) | Op::Check(entry) => session.wakeups.register(entry.id, inbox),
-        Op::Leave(entry) | Op::Detach(entry) if !entry.is_granted => {
-            session.wakeups.unregister(entry.id)
-        }
-        _ => {}
-    }
-    let (reply, link) = session.run(name, op.clone()).await?;
-    let (entry, found) = match op {
-        Op::Join(entry, _) | Op::Check(entry) => (entry, Found::parse(&reply)?.of(entry)),
+        Op::Read => Outcome::Queue(Box::pin(read(session, name)).await?),
         Op::Update(entry, _) => {
-            let exists = session.note_found(entry, Found::parse(&reply)?);
-            return Ok((Outcome::done_if(exists), None));
+            let (reply, _) = protocol::run(&session.masters, name, op).await?;
+            Outcome::done_if(session.note_found(entry, Found::parse(&reply)?))
         }
-        _ => {
-            if matches!(op, Op::Keep(..) | Op::Extend(..)) {
-                Box::pin(session.masters.of(name)?.master.confirm(&link, name)).await?;
+        Op::Keep(..) | Op::Extend(..) => Box::pin(keep(session, name, op)).await?,
+        Op::Leave(_) | Op::Detach(_) | Op::Revoke(..) | Op::Evict(_) => {
+            if let Some(waiter) = op.entry().filter(|entry| !entry.is_granted) {
+                session.wakeups.unregister(waiter.id);
             }
-            return Ok((Outcome::done_if(protocol::number(&reply)? == 1), None));
+            let (reply, _) = protocol::run(&session.masters, name, op).await?;
+            Outcome::done_if(protocol::number(&reply)? == 1)
         }
     };
-    let (status, link) = if let Found::Waiting { look_again, .. } = found {
-        inbox.set_alarm(look_again);
-        (EntryStatus::Waiting, Some(link))
-    } else {
-        session.wakeups.unregister(entry.id);
-        let Found::Held(grant) = found else { return Ok((Outcome::GONE, None)) };
-        (admit(session, entry, grant, &link).await?, None)
+    Ok((outcome, None))
+}
+
+async fn join_or_check(
+    session: &RedisSession,
+    inbox: &Arc<Inbox>,
+    entry: &Entry,
+    op: &Op,
+) -> Result<(Outcome, Option<SharedLink>)> {
+    if let (Op::Join(..), Some(duration)) = (op, entry.keep_for) {
+        Box::pin(session.check_keep(&entry.name, duration)).await?;
+    }
+    // Before the request, since the message of a grant can overtake the reply.
+    session.wakeups.register(entry.id, inbox);
+    let (reply, link) = protocol::run(&session.masters, &entry.name, op).await?;
+    let (sequence, status, link) = match Found::parse(&reply)?.of(entry) {
+        Found::Waiting { sequence, look_again } => {
+            inbox.set_alarm(look_again);
+            (sequence, EntryStatus::Waiting, Some(link))
+        }
+        Found::Held(grant) => {
+            session.wakeups.unregister(entry.id);
+            (grant.sequence, admit(session, entry, grant, &link).await?, None)
+        }
+        Found::Gone => {
+            session.wakeups.unregister(entry.id);
+            return Ok((Outcome::GONE, None));
+        }
     };
-    match entry.position {
-        Some(_) => Ok((Outcome::Status(status), link)),
-        None => Ok((
-            Outcome::Joined(Position::new(found.sequence().ok_or_else(malformed)?), status),
-            link,
-        )),
+    match op {
+        Op::Join(..) => Ok((Outcome::Joined(Position::new(sequence), status), link)),
+        _ => Ok((Outcome::Status(status), link)),
     }
 }
 
-/// Whether a grant that the server has made may be used.
+/// Writes or extends a keep, and has the replicas confirm it.
+async fn keep(session: &RedisSession, name: &Arc<str>, op: &Op) -> Result<Outcome> {
+    if let Op::Extend(_, duration) = op {
+        session.check_keep(name, *duration).await?;
+    }
+    let (reply, link) = protocol::run(&session.masters, name, op).await?;
+    session.masters.of(name)?.master.confirm(&link, name).await?;
+    Ok(Outcome::done_if(protocol::number(&reply)? == 1))
+}
+
+/// Whether a grant that the server has made may be used. If the script could not rule out a loss of data,
+/// the client looks at the server itself, and the grant may have to wait.
 async fn admit(
     session: &RedisSession,
     entry: &Entry,
@@ -218,7 +236,7 @@ async fn watch(
     name: &Arc<str>,
     inbox: &Inbox,
 ) -> Result<(Outcome, Option<SharedLink>)> {
-    let link = match session.run(name, Op::Watch).await {
+    let link = match protocol::run(&session.masters, name, &Op::Watch).await {
         // Signing up is a write. A user who may only read polls.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
         answer => {
@@ -227,5 +245,5 @@ async fn watch(
             Some(link)
         }
     };
-    Ok((Outcome::Queue(session.read(name).await?), link))
+    Ok((Outcome::Queue(read(session, name).await?), link))
 }

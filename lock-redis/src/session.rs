@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
 use lock_core::{
     Error, Result,
-    driver::{Driver, Entry, Op, Pause, Queue, Renewal, Session, Stored},
+    driver::{Driver, Entry, Op, Pause, Queue, Renewal, Session},
 };
 use tokio::time::{Instant, timeout};
 
@@ -14,9 +14,10 @@ use crate::{
     config::Config,
     protocol::{self, Found},
     queue::RedisQueue,
-    read_only, rights,
+    read::read,
+    rights,
     socket::query,
-    topology::{Answer, Masters, Node},
+    topology::{Masters, Node},
     wakeups::Wakeups,
     warnings,
 };
@@ -134,24 +135,6 @@ impl Session for RedisSession {
 }
 
 impl RedisSession {
-    /// Sends `op` with the next batch to the master that has `name`.
-    pub(crate) async fn run(&self, name: &Arc<str>, op: Op) -> Result<Answer> {
-        let answer = async { self.masters.of(name)?.batcher.call((name.clone(), op)).await };
-        answer.await.inspect_err(|_| self.masters.refresh_soon())
-    }
-
-    pub(crate) async fn read(&self, name: &Arc<str>) -> Result<Vec<Stored>> {
-        if !self.config.is_read_only() {
-            return protocol::stored(self.run(name, Op::Read).await?.0);
-        }
-        let read = async {
-            let link = self.masters.of(name)?.master.link().await?;
-            link.request(self.config.timeouts.request, read_only::read(&self.config, &link, name))
-                .await
-        };
-        read.await.inspect_err(|_| self.masters.refresh_soon())
-    }
-
     /// Fails if the server of `name` cannot be trusted with a keep of this length.
     pub(crate) async fn check_keep(&self, name: &str, duration: Duration) -> Result<()> {
         if duration <= self.ttl() || self.config.allows_data_loss() {
@@ -188,7 +171,7 @@ impl RedisSession {
             if checks.is_empty() {
                 Ok(Vec::new())
             } else {
-                master.send(&link, limit, &checks).await
+                protocol::send(&link, limit, &checks).await
             }
         };
         let (clock, replies, proven) = tokio::join!(
@@ -236,7 +219,7 @@ impl RedisSession {
         }
         // A queue outlives its last entry if that expired.
         let in_use = names.into_iter().map(|(name, held)| async move {
-            (held || self.read(&name.as_str().into()).await.is_ok_and(|queue| !queue.is_empty()))
+            (held || read(self, &name.as_str().into()).await.is_ok_and(|queue| !queue.is_empty()))
                 .then_some(name)
         });
         Ok(join_all(in_use).await.into_iter().flatten().collect())

@@ -6,4 +6,4 @@ mod node;
 mod sentinel;
 
 pub(crate) use masters::Masters;
-pub(crate) use node::{Answer, Node};
+pub(crate) use node::{Master, Node};

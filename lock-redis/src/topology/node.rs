@@ -1,7 +1,6 @@
-//! One master, and the batches of operations that go to it.
+//! One master: the connection to it, and whether it is still the master.
 
 use std::{
-    pin::pin,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -10,34 +9,23 @@ use std::{
 };
 
 use lock_core::{
-    Error, ErrorKind, Result,
+    Error, Result,
     driver::{
         Host,
         util::{Batcher, Link, Reconnector},
     },
 };
 use parking_lot::Mutex;
-use redis::Value;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::sentinel::{Sentinels, Wait};
 use crate::{
     config::{Config, Deployment},
     connection::Connection,
-    error::is_refusal,
-    protocol::NamedOp,
+    protocol::{self, Answer, NamedOp},
     socket::{self, Login, info_field, query},
     wakeups::Wakeups,
 };
-
-/// Several small batches let the server run one while the client works on the replies to another.
-const BATCHES_IN_FLIGHT: usize = 16;
-const OPS_PER_BATCH: usize = 128;
-/// Keeps one call from blocking the server for more than a few milliseconds.
-const OPS_PER_CALL: usize = 250;
-
-/// A reply, and the link on which the wake-ups that follow from it arrive.
-pub(crate) type Answer = (Value, Arc<Link<Connection>>);
 
 pub(crate) struct Node {
     pub(crate) master: Arc<Master>,
@@ -61,16 +49,7 @@ impl Node {
             sentinels,
             current: Mutex::new((None, reconnector)),
         });
-        let sender = master.clone();
-        let send = move |ops: Vec<NamedOp>| {
-            let master = sender.clone();
-            async move {
-                let link = master.link().await?;
-                let replies = master.send(&link, master.config.timeouts.request, &ops).await?;
-                Ok(replies.into_iter().map(|reply| Ok((reply?, link.clone()))).collect())
-            }
-        };
-        Arc::new(Self { master, batcher: Batcher::spawn(BATCHES_IN_FLIGHT, OPS_PER_BATCH, send) })
+        Arc::new(Self { batcher: protocol::batcher(master.clone()), master })
     }
 
     /// After a failover the old master may take writes for ten more seconds, so it is not enough to
@@ -147,33 +126,6 @@ impl Master {
             *named = Some(host);
         }
         reconnector.clone()
-    }
-
-    /// Sends `ops` at once, ahead of any that wait for a batch, and in one round trip.
-    pub(crate) async fn send(
-        &self,
-        link: &Link<Connection>,
-        limit: Duration,
-        ops: &[NamedOp],
-    ) -> Result<Vec<Result<Value>>> {
-        let is_cluster = self.config.is_cluster();
-        let replies = if ops.len() <= OPS_PER_CALL {
-            link.request(limit, pin!(link.run(ops))).await?
-        } else {
-            let calls: Vec<_> = ops.chunks(OPS_PER_CALL).map(|ops| link.run(ops)).collect();
-            let replies =
-                link.call_all(limit, calls).await?.into_iter().collect::<Result<Vec<_>>>();
-            link.close_if_unavailable(replies)?.into_iter().flatten().collect()
-        };
-        // A demoted master refuses writes for as long as we stay connected to it. In a cluster, a
-        // slot that moves is no reason to close the connection.
-        let must_reconnect = |error: &Error| {
-            error.kind() == ErrorKind::Unavailable && !is_refusal(error) && !is_cluster
-        };
-        if replies.iter().any(|reply| reply.as_ref().is_err_and(must_reconnect)) {
-            link.endpoint().close();
-        }
-        Ok(replies)
     }
 
     /// With `replicas`, waits until a failover can no longer undo what the server has answered.

@@ -93,16 +93,20 @@ impl Sentinels {
     pub(super) async fn confirm(&self, endpoint: &Endpoint, wait: Wait) -> Result<()> {
         let polled = timeout(self.config.timeouts.renewal, self.poll(wait)).await;
         let (named, votes) =
-            polled.map_err(|_| unavailable("no majority of the Sentinels answers"))??;
+            polled.map_err(|_| Error::unavailable("no majority of the Sentinels answers"))??;
         if named.host != *endpoint.host() {
             endpoint.close();
-            return Err(unavailable("the Sentinels name another master"));
+            return Err(Error::unavailable("the Sentinels name another master"));
         }
         let objects = |vote: &Vote| {
             vote.replacing.as_ref() == Some(&named.host)
                 || (vote.host != named.host && vote.epoch > named.epoch)
         };
-        if votes.iter().any(objects) { Err(unavailable("a failover is under way")) } else { Ok(()) }
+        if votes.iter().any(objects) {
+            Err(Error::unavailable("a failover is under way"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Connects to those that a poll has not waited for.
@@ -186,12 +190,14 @@ impl Sentinels {
             (Some(named), _) => Ok((named, votes)),
             (None, Some(failure)) if votes.is_empty() => Err(failure),
             (None, Some(failure)) => {
-                Err(unavailable(&format!("no majority of the Sentinels agrees: {failure}")))
+                Err(Error::unavailable(format!("no majority of the Sentinels agrees: {failure}")))
             }
             (None, None) if votes.len() < self.majority(self.total.load(Relaxed)) => {
-                Err(unavailable("no majority of the Sentinels is known; list them all in the URL"))
+                Err(Error::unavailable(
+                    "no majority of the Sentinels is known; list them all in the URL",
+                ))
             }
-            (None, None) => Err(unavailable("the Sentinels disagree about the master")),
+            (None, None) => Err(Error::unavailable("the Sentinels disagree about the master")),
         }
     }
 
@@ -261,8 +267,4 @@ impl Vote {
 
 fn member(host: &Host, config: &Config) -> Member {
     Arc::new(Reconnector::new(slice::from_ref(host), config.timeouts))
-}
-
-fn unavailable(message: &str) -> Error {
-    Error::unavailable(message)
 }
