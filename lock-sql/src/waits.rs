@@ -114,9 +114,9 @@ pub(crate) fn wait(database: Arc<impl Blocking>, ids: &[u64]) -> SignalWait {
     let awaited = ids.len() + state.waiters.iter().map(|(ids, _)| ids.len()).sum::<usize>();
     if awaited <= MOST_AWAITED && database.waits().turn >= SHORTEST_TURN {
         state.waiters.push((ids.to_vec(), waiter));
-    }
-    if !std::mem::replace(&mut state.has_task, true) {
-        spawn(take_turns(database.clone()));
+        if !std::mem::replace(&mut state.has_task, true) {
+            spawn(take_turns(database.clone()));
+        }
     }
     // A short wait is better served by the client's first polls, which come more often than `LOOK`.
     let start = if awaited > 1 { now + LOOK * 4 } else { now };

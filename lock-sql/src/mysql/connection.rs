@@ -1,6 +1,6 @@
 //! One connection to the primary.
 
-use std::{collections::BTreeSet, slice, sync::Arc, time::Duration};
+use std::{slice, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use lock_core::{
@@ -18,7 +18,7 @@ use super::{config::Config, error::classify, signals};
 use crate::{
     link::{exchange, lock_wait, reconnector},
     protocol::Reply,
-    signals::{Changes, Wanted},
+    signals::{Changes, Raised, Wanted},
     ssl_mode::SslMode,
     statement::Statement,
     store::{Database, Failure},
@@ -36,8 +36,7 @@ struct Connection {
     conn: Mutex<Conn>,
     flushes_commits: bool,
     is_mariadb: bool,
-    /// `None` if the server has no signals.
-    raised: parking_lot::Mutex<Option<BTreeSet<u64>>>,
+    raised: Raised,
 }
 
 impl MySql {
@@ -74,7 +73,7 @@ impl MySql {
         let has_signals = conn.query_drop(signals::PROBE).await.is_ok();
         Ok(Connection {
             is_mariadb: setting(3).is_some_and(|version| version.contains("MariaDB")),
-            raised: parking_lot::Mutex::new(has_signals.then(BTreeSet::new)),
+            raised: Raised::new(has_signals),
             flushes_commits: !matches!(setting(2), Some("0" | "2")),
             conn: Mutex::new(conn),
         })
@@ -176,8 +175,7 @@ impl Database for MySql {
         let _request = self.waits.request().await;
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
         let request = async {
-            let changes = link.raised.lock().as_mut().map(|raised| self.signals.changes(raised));
-            let Changes { raise, lower } = changes.unwrap_or_default();
+            let Changes { raise, lower } = link.raised.changes(&self.signals);
             let mut script = Vec::from_iter(signals::raise(&raise));
             let first = script.len();
             script.extend(statements.iter().map(|statement| statement.with_literals(quote)));
@@ -187,11 +185,7 @@ impl Database for MySql {
             let outcome = query(conn, &script).await;
             // A statement that fails ends the script, but not always its transaction.
             if matches!(outcome, Err(mysql_async::Error::Server(_))) {
-                let had_signals = link.raised.lock().as_mut().map(BTreeSet::clear).is_some();
-                let lower = had_signals.then_some(signals::LOWER_ALL);
-                let reset: Vec<_> =
-                    ["ROLLBACK"].into_iter().chain(lower).map(str::to_owned).collect();
-                query(conn, &reset).await.map_err(classify)?;
+                query(conn, &link.raised.reset(signals::LOWER_ALL)).await.map_err(classify)?;
             }
             Ok(outcome.map_err(classify)?.into_iter().skip(first).take(statements.len()).collect())
         };
@@ -229,7 +223,7 @@ impl Blocking for MySql {
     }
 
     async fn block(&self, ids: &[u64], limit: Duration) -> Option<Vec<u64>> {
-        let link = self.reconnector.current().filter(|link| link.raised.lock().is_some())?;
+        let link = self.reconnector.current().filter(|link| link.raised.has_signals())?;
         let request = async {
             let conn = &mut *link.conn.lock().await;
             match query(conn, &signals::block(ids, limit, link.is_mariadb)).await {

@@ -1,7 +1,6 @@
 //! One connection to the primary. It uses only simple queries, which any pooler passes on.
 
 use std::{
-    collections::BTreeSet,
     slice,
     sync::{
         Arc,
@@ -35,7 +34,7 @@ use super::{
 use crate::{
     link::{exchange, lock_wait, reconnector},
     protocol::{Reply, Table},
-    signals::{Changes, Wanted},
+    signals::{Changes, Raised, Wanted},
     statement::Statement,
     store::{Database, Failure},
     waits::{self, Blocking, Waits},
@@ -65,8 +64,7 @@ struct Connection {
     prepared: Mutex<Prepared>,
     /// The server's process.
     pid: Option<u64>,
-    /// `None` if the connection must do without signals.
-    raised: Mutex<Option<BTreeSet<u64>>>,
+    raised: Raised,
 }
 
 impl Postgres {
@@ -119,7 +117,7 @@ impl Postgres {
             is_direct: setting(2) == Some("t"),
             is_at_address: setting(3) == Some(&endpoint.address().ip().to_string()),
             pid: setting(4).and_then(|pid| pid.parse().ok()),
-            raised: Mutex::new((setting(5) == Some("t")).then(BTreeSet::new)),
+            raised: Raised::new(setting(5) == Some("t")),
             socket,
             prepared: Mutex::default(),
         })
@@ -141,7 +139,8 @@ impl Postgres {
             let given = statements.iter().map(|statement| (prepared.sql(statement), true));
             (given.chain(preparing.into_iter().map(|sql| (sql, false))).unzip(), new)
         } else {
-            let is_unpooled = link.raised.lock().is_some();
+            // A connection has signals only if the server process has read this client's own login.
+            let is_unpooled = link.raised.has_signals();
             (in_transactions(statements, self.lock_wait(), is_unpooled), Prepared::default())
         };
         let writes = statements.iter().any(|statement| statement.sql == "COMMIT");
@@ -151,10 +150,7 @@ impl Postgres {
             self.config.commits.end(&tag);
         }
         if outcome.as_ref().is_err_and(|failure| !failure.needs_new_connection()) {
-            // It is not known which of the script's signals have changed.
-            let had_signals = link.raised.lock().as_mut().map(BTreeSet::clear).is_some();
-            let lower = if had_signals { signals::LOWER_ALL } else { "" };
-            query(&link.socket, &format!("ROLLBACK; {lower}")).await?;
+            query(&link.socket, &link.raised.reset(signals::LOWER_ALL).join(";")).await?;
         }
         let replies = outcome?.into_iter().zip(is_given);
         link.prepared.lock().add(newly_prepared);
@@ -209,8 +205,7 @@ impl Database for Postgres {
         let _request = self.waits.request().await;
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
         let request = async {
-            let changes = link.raised.lock().as_mut().map(|raised| self.signals.changes(raised));
-            let Changes { raise, lower } = changes.unwrap_or_default();
+            let Changes { raise, lower } = link.raised.changes(&self.signals);
             let (raise, lower) = (signals::raise(&raise), signals::lower(&lower));
             let script: Vec<_> = raise.iter().chain(statements).chain(&lower).collect();
             let mut replies = self.send(&link, &script).await?;
@@ -218,7 +213,7 @@ impl Database for Postgres {
             let raised = replies.drain(..usize::from(raise.is_some()).min(replies.len())).next();
             // A pooler that the probe has missed.
             if raised.iter().chain(&lowered).any(|reply| reply.number != link.pid) {
-                *link.raised.lock() = None;
+                link.raised.do_without();
             }
             Ok(replies)
         };
@@ -272,10 +267,10 @@ impl Blocking for Postgres {
     }
 
     async fn block(&self, ids: &[u64], limit: Duration) -> Option<Vec<u64>> {
-        let link = self.reconnector.current().filter(|link| link.raised.lock().is_some())?;
+        let link = self.reconnector.current().filter(|link| link.raised.has_signals())?;
         let replies = exchange(&link, query(&link.socket, &signals::block(ids, limit))).await;
         // The role may lack the right to PL/pgSQL.
-        let replies = replies.inspect_err(|_| *link.raised.lock() = None).ok()?;
+        let replies = replies.inspect_err(|_| link.raised.do_without()).ok()?;
         let id = |row: &Vec<String>| row.first()?.parse().ok().map(i64::cast_unsigned);
         replies.last()?.rows.iter().map(id).collect()
     }

@@ -1,7 +1,6 @@
 //! One connection, on a thread of its own, since SQLite's calls block.
 
 use std::{
-    collections::BTreeSet,
     fs,
     path::PathBuf,
     sync::{Arc, mpsc},
@@ -11,7 +10,6 @@ use std::{
 
 use async_trait::async_trait;
 use lock_core::{Error, ErrorKind, Result, driver::util::Timeouts, store::SignalWait};
-use parking_lot::Mutex;
 use rusqlite::{ErrorCode, OpenFlags, types::ValueRef};
 use tokio::sync::{Semaphore, oneshot};
 
@@ -20,11 +18,11 @@ use super::{
     clock::{Clock, boot_id},
     error::{classify, of_io},
     location, read_only,
-    signals::{self, Raised},
+    signals::{self, Listeners},
 };
 use crate::{
     protocol::{Reply, Table},
-    signals::{Changes, MOST_AWAITED, Wanted},
+    signals::{Changes, MOST_AWAITED, Raised, Wanted},
     statement::{Statement, Value},
     store::{Database, Failure},
 };
@@ -48,7 +46,7 @@ type Job = (Vec<Statement>, Changes, oneshot::Sender<Result<Vec<Reply>, Failure>
 pub(super) struct Sqlite {
     jobs: Result<mpsc::Sender<Job>>,
     signals: Wanted,
-    raised: Mutex<BTreeSet<u64>>,
+    raised: Raised,
     descriptors: Arc<Semaphore>,
 }
 
@@ -56,9 +54,9 @@ impl Sqlite {
     pub(super) fn start(config: Arc<Config>) -> Self {
         let (sender, jobs) = mpsc::channel::<Job>();
         let serve = move || {
-            let (mut connection, mut raised) = (None, Raised::default());
+            let (mut connection, mut listeners) = (None, Listeners::default());
             for (statements, changes, reply) in jobs {
-                let outcome = raised.around(changes, || match config.is_read_only {
+                let outcome = listeners.around(changes, || match config.is_read_only {
                     _ if reply.is_closed() => Ok(Vec::new()),
                     true => read_only::run(&config, &statements),
                     false => {
@@ -73,7 +71,7 @@ impl Sqlite {
         Self {
             jobs,
             signals: Wanted::default(),
-            raised: Mutex::default(),
+            raised: Raised::new(true),
             descriptors: Arc::new(Semaphore::new(MOST_AWAITED)),
         }
     }
@@ -83,7 +81,7 @@ impl Sqlite {
 impl Database for Sqlite {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
         let (reply, replied) = oneshot::channel();
-        let changes = self.signals.changes(&mut self.raised.lock());
+        let changes = self.raised.changes(&self.signals);
         let _ =
             self.jobs.as_ref().map_err(Error::clone)?.send((statements.to_vec(), changes, reply));
         replied.await.map_err(|_| Error::new(ErrorKind::Lost, "SQLite's thread has ended"))?

@@ -18,9 +18,9 @@ use tokio::{net::UnixStream, sync::Semaphore, time::Instant};
 use crate::signals::Changes;
 
 #[derive(Default)]
-pub(super) struct Raised(BTreeMap<u64, io::Result<UnixListener>>);
+pub(super) struct Listeners(BTreeMap<u64, io::Result<UnixListener>>);
 
-impl Raised {
+impl Listeners {
     /// Raises signals before `script`, and lowers others after it.
     pub(super) fn around<T>(&mut self, changes: Changes, script: impl FnOnce() -> T) -> T {
         let listen = |id| UnixListener::bind_addr(&SocketAddr::from_abstract_name(address(id))?);
@@ -56,7 +56,7 @@ mod tests {
 
     #[tokio::test]
     async fn wait_ends_when_one_signal_is_lowered_or_cannot_be_awaited() {
-        let (mut raised, ids) = (Raised::default(), vec![fastrand::u64(..), fastrand::u64(..)]);
+        let (mut raised, ids) = (Listeners::default(), vec![fastrand::u64(..), fastrand::u64(..)]);
         raised.around(Changes { raise: ids.clone(), lower: Vec::new() }, || ());
         let descriptors = Arc::new(Semaphore::new(2));
         let mut waiting = wait(&ids, descriptors.clone()).lowered;
