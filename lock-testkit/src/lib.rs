@@ -123,6 +123,7 @@ macro_rules! engine {
         $crate::tests!($lock, $site, conformance::order:
             crowd_on_one_client_keeps_its_order
             later_request_never_rides_on_an_earlier_entry
+            request_that_follows_a_dropped_guard_waits_only_for_others
             unfair_requests_starve_nobody
             more_random_programs_follow_the_model
         );

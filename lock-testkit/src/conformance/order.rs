@@ -61,6 +61,25 @@ pub async fn later_request_never_rides_on_an_earlier_entry(kit: &Kit) {
     }
 }
 
+/// The client sends the join in one batch with its leave.
+pub async fn request_that_follows_a_dropped_guard_waits_only_for_others(kit: &Kit) {
+    let (client, other) = (kit.client("").await, kit.client("").await);
+    let mut guard = client.lock("a").await.unwrap();
+    for _ in 0..5 {
+        let next = started(&client, Request::new("a"));
+        drop(guard);
+        guard = soon(next).await.unwrap();
+    }
+    let between = queued(&other, Request::new("a")).await;
+    let mut next = started(&client, Request::new("a"));
+    drop(guard);
+    let between = granted(between).await;
+    shows(&other, "a", Some(1), 1).await;
+    assert!((&mut next).now_or_never().is_none());
+    between.release().await.unwrap();
+    soon(next).await.unwrap().release().await.unwrap();
+}
+
 pub async fn third_keeps_waiting_when_the_second_gives_up(kit: &Kit) {
     let clients = [kit.client("").await, kit.client("").await, kit.client("").await];
     let first = clients[0].lock("a").await.unwrap();
