@@ -34,11 +34,6 @@ pub struct Client(Arc<dyn LockAdmin>, Arc<[Engine]>);
 
 lock_core::wrap_engine!(Client);
 
-#[derive(Debug)]
-struct Single(Engine);
-
-lock_core::wrap_engine!(Single);
-
 impl From<MemoryLock> for Client {
     fn from(lock: MemoryLock) -> Self {
         Self::new(lock.into(), None)
@@ -61,10 +56,10 @@ fn worst(states: impl Iterator<Item = Health>) -> Health {
 impl Client {
     /// With a `second` engine, it takes every lock on both.
     pub(crate) fn new(first: Engine, second: Option<Engine>) -> Self {
-        let (engines, first) = ([first.clone()].into_iter().chain(second.clone()), Single(first));
+        let engines = [first.clone()].into_iter().chain(second.clone());
         match second {
             None => Self(Arc::new(first), engines.collect()),
-            Some(second) => Self(Arc::new(Both::new(first, Single(second))), engines.collect()),
+            Some(second) => Self(Arc::new(Both::new(first, second)), engines.collect()),
         }
     }
 

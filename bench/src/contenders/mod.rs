@@ -136,14 +136,9 @@ async fn ours(contender: Contender, at: &Running) -> Box<dyn Client> {
     let options = Options::new().with_fairness(fairness).with_namespace(at.target.namespace());
     let target = Target::parse(&at.url, options).unwrap();
     let engine = Engine::connect_to(target.backend, &target.url).await;
-    let locks = Arc::new(Ours(engine.unwrap_or_else(|error| panic!("{error}"))));
+    let locks = Arc::new(engine.unwrap_or_else(|error| panic!("{error}")));
     Box::new(Cloning(move || ThroughTheTrait { locks: locks.clone(), contender, guard: None }))
 }
-
-#[derive(Debug)]
-struct Ours(Engine);
-
-lock_core::wrap_engine!(Ours);
 
 struct ThroughTheTrait {
     locks: Arc<dyn lock_core::DistributedLock>,

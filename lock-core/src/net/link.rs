@@ -100,7 +100,7 @@ impl<T> Link<T> {
             biased;
             output = timeout(limit, request) => output.map_err(|_| {
                 endpoint.close();
-                Error::unavailable(format!("no answer within {limit:?}"))
+                no_answer(limit)
             }),
             _ = endpoint.closed.wait() => Err(Error::unavailable("the connection was lost")),
         }
@@ -149,4 +149,16 @@ impl<T> Deref for Link<T> {
     fn deref(&self) -> &T {
         &self.connection
     }
+}
+
+/// Awaits `request`, and fails with [`Unavailable`](ErrorKind::Unavailable) after `limit`.
+pub(crate) async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    timeout(limit, request).await.map_err(|_| no_answer(limit))?
+}
+
+fn no_answer(limit: Duration) -> Error {
+    Error::unavailable(format!("no answer within {limit:?}"))
 }

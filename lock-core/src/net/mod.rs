@@ -8,6 +8,7 @@ mod redial;
 mod tasks;
 
 pub use batch::Batcher;
+pub(crate) use link::within;
 pub use link::{Endpoint, Link};
 pub use notifier::Notifier;
 pub(crate) use reconnect::report_reconnect;

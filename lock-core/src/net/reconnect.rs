@@ -14,10 +14,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{
     task::spawn_blocking,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until},
 };
 
-use super::link::{CloseOnDrop, Endpoint, Link};
+use super::link::{CloseOnDrop, Endpoint, Link, within};
 use crate::{
     api::{Error, ErrorKind, Result},
     config::{Host, Settings},
@@ -242,11 +242,6 @@ pub(super) async fn addresses_of(
     }
     let resolved = spawn_blocking(move || resolve(&host)).await.map_err(io::Error::other).flatten();
     resolved.map_err(|error| Error::from_cause(ErrorKind::Unavailable, error))
-}
-
-async fn within<T>(limit: Duration, attempt: impl Future<Output = Result<T>>) -> Result<T> {
-    let no_answer = |_| Error::unavailable(format!("no answer within {limit:?}"));
-    timeout(limit, attempt).await.map_err(no_answer)?
 }
 
 #[cfg(test)]

@@ -7,9 +7,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use super::reconnect::Timeouts;
+use super::{link::within, reconnect::Timeouts};
 use crate::{
     api::{Error, Result},
     proto::renewal_interval,
@@ -64,8 +64,7 @@ impl Redial {
         let is_due = now - *last.lock() >= self.pause;
         if is_due && (self.was_used.swap(false, Relaxed) || has_had_replica || is_holding) {
             *self.tried.lock() = now;
-            let no_answer = |_| Error::unavailable(format!("no answer within {:?}", self.limit));
-            match timeout(self.limit, dial).await.map_err(no_answer).flatten() {
+            match within(self.limit, dial).await {
                 Ok(true) => *self.confirmed.lock() = now,
                 Ok(false) => return Err(Error::unavailable("the URL now leads to another server")),
                 Err(error) if has_had_replica => {

@@ -14,21 +14,20 @@ use tracing::Instrument;
 
 use super::{
     client::{Client, Engine},
-    table::Grant,
+    names::Grant,
     telemetry::Counted,
 };
 use crate::{
-    api::{Error, ErrorKind, FOREVER, Fairness, GRACE, Guard, Loss, Release, Request, Result},
+    api::{
+        DistributedLock, Error, ErrorKind, FOREVER, Fairness, GRACE, Guard, LockAdmin, Loss,
+        Release, Request, Result, Status,
+    },
     proto::queue::{EntryKind, Event, RequestId, Terms, busy},
 };
 
-impl Engine {
-    /// See [`DistributedLock::acquire`](crate::DistributedLock::acquire).
-    ///
-    /// # Cancel safety
-    ///
-    /// Nothing stays behind.
-    pub async fn acquire(&self, request: Request) -> Result<Guard> {
+#[async_trait]
+impl DistributedLock for Engine {
+    async fn acquire(&self, request: Request) -> Result<Guard> {
         request.validate()?;
         self.0.check_writable()?;
         let span = tracing::debug_span!("acquire", name = ?request.name, mode = %request.mode);
@@ -46,6 +45,18 @@ impl Engine {
         });
         span.in_scope(|| waiter.waited(since - start, guard.as_ref().map(Guard::token)));
         guard
+    }
+
+    async fn inspect(&self, name: &str) -> Result<Status> {
+        self.0.inspect(name).await
+    }
+
+    async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
+        self.0.next_status(name, seen).await
+    }
+
+    fn as_admin(&self) -> Option<&dyn LockAdmin> {
+        Some(self)
     }
 }
 

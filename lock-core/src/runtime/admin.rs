@@ -9,18 +9,20 @@ use std::{
     time::Duration,
 };
 
+use async_trait::async_trait;
 use tokio::time::{sleep, timeout};
 
 use super::{
     client::{Client, Engine, RUNTIME_GONE},
+    names::Table,
     session::OpenSession,
     session_manager::SessionManager,
-    steps::{Admin, allow_steps, end_steps, is_kept},
-    table::Table,
+    steps::{allow_steps, end_steps, is_kept},
 };
 use crate::{
     api::{
-        Error, ErrorKind, FOREVER, Holder, Mode, Result, Status, Token, Waiter, name, validate_keep,
+        Error, ErrorKind, FOREVER, Holder, LockAdmin, Mode, Result, Status, Token, Waiter, name,
+        validate_keep,
     },
     backend::Queue,
     config::Settings,
@@ -32,25 +34,79 @@ use crate::{
 /// The pause of a watcher that was woken for nothing, such as by a waiter who joined.
 const WATCH_PAUSE: Duration = Duration::from_millis(20);
 
-impl Engine {
-    /// See [`DistributedLock::inspect`](crate::DistributedLock::inspect).
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future has no effect.
-    pub async fn inspect(&self, name: &str) -> Result<Status> {
-        let queue = self.0.ask(name, async |mut handle| handle.read(Op::Read).await).await?;
-        Ok(status_of(&queue, name, &self.0.table))
+#[async_trait]
+impl LockAdmin for Engine {
+    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        let stored_prefix = name::escape_prefix(prefix);
+        let list = move |open: Arc<OpenSession>| {
+            let prefix = stored_prefix.clone();
+            async move { open.session.names(&prefix).await }
+        };
+        let stored = self.0.call(list).await;
+        let stored =
+            stored.map_err(|error| error.context(format!("cannot list {}", self.0.server)))?;
+        let mut names: Vec<String> =
+            stored.iter().filter_map(|name| name::unescape(name)).collect();
+        names.retain(|name| name.starts_with(prefix));
+        names.sort();
+        names.dedup();
+        Ok(names)
     }
 
-    /// See [`DistributedLock::next_status`](crate::DistributedLock::next_status).
+    async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
+        self.0.check_writable()?;
+        let no_further_steps = match is_kept(self, name, token).await? {
+            true => end_steps(self, name, token).await?,
+            false => None,
+        };
+        let was_held = self.0.revoke(name, token).await?;
+        allow_steps(no_further_steps).await;
+        Ok(was_held)
+    }
+
+    async fn extend(&self, name: &str, token: Token, keep_for: Duration) -> Result<bool> {
+        validate_keep(name, keep_for)?;
+        self.0.check_writable()?;
+        self.0.sessions.check_can_keep()?;
+        let extend = move |mut handle: Handle| async move {
+            while let Some(holder) = handle.find_holder(token).await?
+                && holder.keep_left.is_some()
+                && !is_placeholder(&holder)
+            {
+                if handle.change(Op::Extend(holder, keep_for)).await? {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        };
+        self.0.ask(name, extend).await
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.0.close().await
+    }
+}
+
+impl Engine {
+    /// See [`Session::missing_rights`](crate::driver::Session::missing_rights).
     ///
     /// # Cancel safety
     ///
     /// Dropping the future has no effect.
-    pub async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
+    pub async fn missing_rights(&self) -> Result<Vec<String>> {
+        self.0.call(async |open: Arc<OpenSession>| open.session.missing_rights().await).await
+    }
+}
+
+impl Client {
+    pub(super) async fn inspect(&self, name: &str) -> Result<Status> {
+        let queue = self.ask(name, async |mut handle| handle.read(Op::Read).await).await?;
+        Ok(status_of(&queue, name, &self.table))
+    }
+
+    pub(super) async fn next_status(&self, name: &str, seen: Option<&Status>) -> Result<Status> {
         name::validate(name)?;
-        let watcher = (self.0.table.clone(), Arc::<str>::from(name), seen.cloned());
+        let watcher = (self.table.clone(), Arc::<str>::from(name), seen.cloned());
         let watch = move |open: Arc<OpenSession>| {
             let (table, name, seen) = watcher.clone();
             async move {
@@ -68,46 +124,7 @@ impl Engine {
                 }
             }
         };
-        self.0.call_until_answered(watch).await.map_err(|error| self.0.about(name, error))
-    }
-
-    /// See [`LockAdmin::list`](crate::LockAdmin::list).
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future has no effect.
-    pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let stored_prefix = name::escape_prefix(prefix);
-        let list = move |open: Arc<OpenSession>| {
-            let prefix = stored_prefix.clone();
-            async move { open.session.names(&prefix).await }
-        };
-        let stored = self.0.call(list).await;
-        let stored =
-            stored.map_err(|error| error.context(format!("cannot list {}", self.0.server)))?;
-        let mut names: Vec<String> =
-            stored.iter().filter_map(|name| name::unescape(name)).collect();
-        names.retain(|name| name.starts_with(prefix));
-        names.sort();
-        names.dedup();
-        Ok(names)
-    }
-
-    /// See [`LockAdmin::force_release`](crate::LockAdmin::force_release).
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the holder may or may not have been removed.
-    pub async fn force_release(&self, name: &str, token: Token) -> Result<bool> {
-        self.0.check_writable()?;
-        let admin = Admin(self.clone());
-        let no_further_steps = match is_kept(&admin, name, token).await? {
-            true => end_steps(&admin, name, token).await?,
-            false => None,
-        };
-        let was_held = self.revoke(name, token).await?;
-        allow_steps(no_further_steps).await;
-        Ok(was_held)
+        self.call_until_answered(watch).await.map_err(|error| self.about(name, error))
     }
 
     async fn revoke(&self, name: &str, token: Token) -> Result<bool> {
@@ -134,43 +151,9 @@ impl Engine {
                 Ok(is_unanswered.load(Relaxed))
             }
         };
-        self.0.ask(name, revoke).await
+        self.ask(name, revoke).await
     }
 
-    /// See [`LockAdmin::extend`](crate::LockAdmin::extend).
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the hold may or may not have been extended.
-    pub async fn extend(&self, name: &str, token: Token, keep_for: Duration) -> Result<bool> {
-        validate_keep(name, keep_for)?;
-        self.0.check_writable()?;
-        self.0.sessions.check_can_keep()?;
-        let extend = move |mut handle: Handle| async move {
-            while let Some(holder) = handle.find_holder(token).await?
-                && holder.keep_left.is_some()
-                && !is_placeholder(&holder)
-            {
-                if handle.change(Op::Extend(holder, keep_for)).await? {
-                    return Ok(true);
-                }
-            }
-            Ok(false)
-        };
-        self.0.ask(name, extend).await
-    }
-
-    /// See [`Session::missing_rights`](crate::driver::Session::missing_rights).
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future has no effect.
-    pub async fn missing_rights(&self) -> Result<Vec<String>> {
-        self.0.call(async |open: Arc<OpenSession>| open.session.missing_rights().await).await
-    }
-}
-
-impl Client {
     /// As [`Self::call`], on the queue of `name`.
     async fn ask<T, F>(&self, name: &str, ask: impl Fn(Handle) -> F + Send + 'static) -> Result<T>
     where
@@ -262,7 +245,7 @@ impl Handle {
 
 /// Removes what the entry with `sequence` has left in the queue of the escaped `name`.
 pub(super) async fn remove_leftover(
-    sessions: Arc<SessionManager>,
+    sessions: &SessionManager,
     leftover: Leftover,
     name: Arc<str>,
     sequence: u64,
@@ -282,7 +265,6 @@ pub(super) async fn remove_leftover(
     // After a TTL a placeholder has gone by itself.
     let limit = if leftover == Leftover::Keep { FOREVER } else { sessions.ttl() };
     let _ = timeout(limit, sessions.call(remove)).await;
-    sessions.table.leftover_removed();
 }
 
 fn is_placeholder(stored: &Stored) -> bool {

@@ -11,12 +11,15 @@ use std::{
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::{name_task::run_jobs, session_manager::SessionManager, table::Table};
+use super::{
+    names::{Table, run_jobs},
+    session_manager::SessionManager,
+};
 use crate::{
     api::{Error, ErrorKind, FOREVER, Health, Persistence, Result},
     backend::{Backend, Driver, driver_for},
     config::{LockUrl, Settings},
-    net::{AbortOnDrop, ClientRuntime, Spawner},
+    net::{AbortOnDrop, ClientRuntime, Spawner, within},
     proto::renewal_interval,
     system::{Process, watch},
 };
@@ -181,23 +184,7 @@ impl Engine {
         Box::pin(stream::unfold((self.0.sessions.health(), None), next).fuse())
     }
 
-    /// See [`LockAdmin::close`](crate::LockAdmin::close).
-    ///
-    /// # Cancel safety
-    ///
-    /// Once the future has been polled, closing goes on without it.
-    pub async fn close(&self) -> Result<()> {
-        self.0.process.check()?;
-        self.0.begin_closing("the client was closed");
-        self.0.started()?;
-        let mut closed = self.0.close_outcome.subscribe();
-        let outcome = closed.wait_for(Option::is_some).await.ok().and_then(|closed| closed.clone());
-        outcome.unwrap_or(Ok(())).map_err(|error| {
-            error.context(format!("some entries on {} are left to expire", self.0.server))
-        })
-    }
-
-    /// As [`close`](Self::close), for a process that is about to exit. After `limit` it leaves what the
+    /// As [`close`](crate::LockAdmin::close), for a process that is about to exit. After `limit` it leaves what the
     /// server still has to expire, and takes at most a twentieth of the request timeout
     /// more to stop its requests.
     ///
@@ -206,7 +193,7 @@ impl Engine {
     /// Once the future has been polled, closing goes on without it.
     pub async fn close_within(&self, limit: Duration) -> Result<()> {
         self.0.started()?;
-        if let Ok(outcome) = timeout(limit.min(FOREVER), self.close()).await {
+        if let Ok(outcome) = timeout(limit.min(FOREVER), self.0.close()).await {
             return outcome;
         }
         self.0.sessions.shut_down(self.0.settings.request_timeout / 20).await;
@@ -246,6 +233,17 @@ impl Client {
         }))
     }
 
+    pub(super) async fn close(&self) -> Result<()> {
+        self.process.check()?;
+        self.begin_closing("the client was closed");
+        self.started()?;
+        let mut closed = self.close_outcome.subscribe();
+        let outcome = closed.wait_for(Option::is_some).await.ok().and_then(|closed| closed.clone());
+        outcome.unwrap_or(Ok(())).map_err(|error| {
+            error.context(format!("some entries on {} are left to expire", self.server))
+        })
+    }
+
     async fn until_connected(&self, limit: Option<Duration>) -> Result<()> {
         let (sessions, request, start) =
             (&self.sessions, self.settings.request_timeout, Instant::now());
@@ -253,11 +251,7 @@ impl Client {
             None | Some(Duration::ZERO) => request,
             Some(limit) => limit.max(request * 2 / 5),
         };
-        let mut failure = match timeout(first, sessions.first_attempt()).await {
-            Ok(Ok(())) => return Ok(()),
-            Ok(Err(failure)) => failure,
-            Err(_) => Error::unavailable(format!("no answer within {first:?}")),
-        };
+        let Err(mut failure) = within(first, sessions.first_attempt()).await else { return Ok(()) };
         let mut give_up = start + limit.unwrap_or(request);
         while failure.is_transient() && failure.persistence != Persistence::Permanent {
             if limit.is_none() && failure.persistence == Persistence::Temporary {

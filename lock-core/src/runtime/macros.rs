@@ -6,11 +6,11 @@ macro_rules! wrap_engine {
         #[$crate::async_trait]
         impl $crate::DistributedLock for $lock {
             async fn acquire(&self, request: $crate::Request) -> $crate::Result<$crate::Guard> {
-                self.0.acquire(request).await
+                $crate::DistributedLock::acquire(&self.0, request).await
             }
 
             async fn inspect(&self, name: &str) -> $crate::Result<$crate::Status> {
-                self.0.inspect(name).await
+                $crate::DistributedLock::inspect(&self.0, name).await
             }
 
             async fn next_status(
@@ -18,7 +18,7 @@ macro_rules! wrap_engine {
                 name: &str,
                 seen: ::std::option::Option<&$crate::Status>,
             ) -> $crate::Result<$crate::Status> {
-                self.0.next_status(name, seen).await
+                $crate::DistributedLock::next_status(&self.0, name, seen).await
             }
 
             fn as_admin(&self) -> ::std::option::Option<&dyn $crate::LockAdmin> {
@@ -29,7 +29,7 @@ macro_rules! wrap_engine {
         #[$crate::async_trait]
         impl $crate::LockAdmin for $lock {
             async fn list(&self, prefix: &str) -> $crate::Result<Vec<String>> {
-                self.0.list(prefix).await
+                $crate::LockAdmin::list(&self.0, prefix).await
             }
 
             async fn force_release(
@@ -37,7 +37,7 @@ macro_rules! wrap_engine {
                 name: &str,
                 token: $crate::Token,
             ) -> $crate::Result<bool> {
-                self.0.force_release(name, token).await
+                $crate::LockAdmin::force_release(&self.0, name, token).await
             }
 
             async fn extend(
@@ -46,11 +46,11 @@ macro_rules! wrap_engine {
                 token: $crate::Token,
                 keep_for: ::std::time::Duration,
             ) -> $crate::Result<bool> {
-                self.0.extend(name, token, keep_for).await
+                $crate::LockAdmin::extend(&self.0, name, token, keep_for).await
             }
 
             async fn close(&self) -> $crate::Result<()> {
-                self.0.close().await
+                $crate::LockAdmin::close(&self.0).await
             }
         }
     };

@@ -1,8 +1,6 @@
-//! Keeps a session open: renews it, gives it up at its deadline, opens the next, and closes the last.
+//! What a client's tasks share: the session that is open now, and how the server has been answering.
 
 use std::{
-    convert::Infallible,
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,33 +9,31 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 
-use super::{session::OpenSession, table::Table};
+use super::{names::Table, session::OpenSession};
 use crate::{
-    api::{Error, ErrorKind, Health, Loss, Persistence, Result, name},
-    backend::{Driver, Session},
+    api::{Error, ErrorKind, Health, Loss, Result},
+    backend::Driver,
     config::Settings,
-    net::{AbortOnDrop, is_time_simulated, report_reconnect},
-    proto::{Backoff, Entry, Pause, Renewal, queue::Event, renewal_interval},
+    net::is_time_simulated,
+    proto::{Backoff, Pause},
     system::watch,
 };
 
 /// A shorter pause is not worth a word.
 const BRIEF_PAUSE: Duration = Duration::from_millis(100);
-/// No timer counts the time for which the host is suspended, so the deadline is looked at this often.
-const SUSPEND_CHECK: Duration = Duration::from_millis(200);
 
 /// The newest session, or why the last attempt gave none; `None` until the first attempt has ended.
-type Current = Option<Result<Arc<OpenSession>>>;
+pub(super) type Current = Option<Result<Arc<OpenSession>>>;
 
 pub(super) struct SessionManager {
     pub(super) table: Arc<Table>,
-    driver: Box<dyn Driver>,
+    pub(super) driver: Box<dyn Driver>,
     /// For the log.
-    server: Arc<str>,
-    settings: Settings,
-    current: watch::Sender<Current>,
+    pub(super) server: Arc<str>,
+    pub(super) settings: Settings,
+    pub(super) current: watch::Sender<Current>,
     health: watch::Sender<Health>,
     /// Counts the server's answers, to tell whether it still gives any.
     answers: AtomicU64,
@@ -48,7 +44,6 @@ pub(super) struct SessionManager {
     paused_until: Mutex<Option<Instant>>,
 }
 
-/// For those who use a session.
 impl SessionManager {
     pub(super) fn new(driver: Box<dyn Driver>, server: Arc<str>, settings: &Settings) -> Self {
         Self {
@@ -165,7 +160,7 @@ impl SessionManager {
         *self.paused_until.lock()
     }
 
-    fn note_failure(&self, error: &Error) {
+    pub(super) fn note_failure(&self, error: &Error) {
         self.note(error, "a request failed");
     }
 
@@ -205,38 +200,10 @@ impl SessionManager {
             None => "the server did not answer in time".to_owned(),
         })
     }
-}
 
-/// For the client's session task.
-impl SessionManager {
-    pub(super) async fn keep_open(&self) -> Infallible {
-        let mut backoff = Backoff::new(self.settings.ttl);
-        let mut closing_previous = None;
-        loop {
-            let open = self.open(&mut backoff).await;
-            if closing_previous.is_some() {
-                report_reconnect("session");
-            } else {
-                for warning in &open.warnings {
-                    tracing::warn!(server = &*self.server, "{warning}");
-                }
-            }
-            self.set_health(Health::Connected);
-            self.current.send_replace(Some(Ok(open.clone())));
-            tokio::select! {
-                biased;
-                () = open.info.lease.enforce() => {}
-                never = self.keep_renewed(&open, &mut backoff) => match never {},
-                () = notice_suspends(&open), if !self.is_simulated() => {}
-            }
-            tracing::warn!(server = &*self.server, "the session has expired");
-            self.set_health(Health::Disconnected);
-            let (limit, successor) = (self.settings.request_timeout, self.current.subscribe());
-            let close = close_abandoned(open.session.clone(), open.info.ttl, limit, successor);
-            closing_previous = Some(AbortOnDrop(tokio::spawn(close).abort_handle()));
-            // Only a renewal resets the backoff, so sessions that die at birth come ever slower.
-            backoff.pause().await;
-        }
+    /// A failure that goes on beside the renewals still explains a timeout, so a recent one stays.
+    pub(super) fn forget_failure_older_than(&self, age: Duration) {
+        self.last_failure.lock().take_if(|(_, at)| at.elapsed() > age);
     }
 
     /// Closes the session on the server, if that takes less than `limit`.
@@ -268,128 +235,5 @@ impl SessionManager {
             }
             changes
         });
-    }
-
-    async fn open(&self, backoff: &mut Backoff) -> Arc<OpenSession> {
-        loop {
-            match OpenSession::open(&*self.driver, &self.settings).await {
-                Ok(open) => return Arc::new(open),
-                Err(error) => {
-                    self.note_failure(&error);
-                    self.current.send_replace(Some(Err(error)));
-                }
-            }
-            backoff.pause().await;
-        }
-    }
-
-    async fn keep_renewed(&self, open: &OpenSession, reopening: &mut Backoff) -> Infallible {
-        let (mut due, mut retries) =
-            (open.opened + renewal_interval(open.info.ttl), Backoff::new(open.info.ttl));
-        loop {
-            let mut renewal = pin!(self.renew(open, due, &mut retries));
-            due = tokio::select! {
-                biased;
-                due = &mut renewal => due,
-                () = sleep(open.info.ttl / 3) => {
-                    self.set_health(Health::Disconnected);
-                    renewal.await
-                }
-            };
-            self.set_health(Health::Connected);
-            *reopening = Backoff::new(self.settings.ttl);
-        }
-    }
-
-    /// Renews at `due`, and again until the server has answered. Returns when to renew next.
-    async fn renew(&self, open: &OpenSession, mut due: Instant, retries: &mut Backoff) -> Instant {
-        let is_urgent = async {
-            open.session.needs_renewal().await;
-            retries.pause().await;
-        };
-        if timeout_at(due, is_urgent).await.is_ok() {
-            due = Instant::now();
-        }
-        loop {
-            sleep_until(due).await;
-            let started = Instant::now();
-            let renewal = self.renew_once(open, started).await;
-            // One that the server has refused must not make a timeout look like a busy lock.
-            if !renewal.as_ref().is_ok_and(|renewal| renewal.failure.is_some()) {
-                self.observe(open, &renewal);
-            }
-            match renewal {
-                Ok(renewal) if renewal.unconfirmed.is_empty() => {
-                    // A failure that goes on beside the renewals still explains a timeout.
-                    let mut failure = self.last_failure.lock();
-                    if failure
-                        .as_ref()
-                        .is_some_and(|(_, at)| at.elapsed() > renewal_interval(open.info.ttl))
-                    {
-                        *failure = None;
-                    }
-                    *retries = Backoff::new(open.info.ttl);
-                    return started + renewal_interval(open.info.ttl);
-                }
-                Ok(renewal) => {
-                    if let Some(failure) = &renewal.failure {
-                        self.note_failure(failure);
-                    }
-                    return Instant::now() + retries.next();
-                }
-                Err(_) => due = Instant::now() + retries.next(),
-            }
-        }
-    }
-
-    /// Also tells the names of the entries that are lost: gone from the server, or past a deadline.
-    async fn renew_once(&self, open: &OpenSession, started: Instant) -> Result<Renewal> {
-        let is_lost = |entry: &Entry| entry.lease.loss().is_some();
-        let (lost, entries): (Vec<_>, Vec<_>) =
-            self.table.live_entries().into_iter().partition(is_lost);
-        let renewal = open.renew(&entries, started).await;
-        for entry in lost.into_iter().chain(entries.into_iter().filter(is_lost)) {
-            self.table
-                .send(&name::unescape(&entry.name).unwrap_or_default(), Event::Lost(entry.id));
-        }
-        renewal
-    }
-}
-
-/// Resolves once the session has ended.
-async fn notice_suspends(open: &OpenSession) {
-    while open.is_alive() {
-        sleep(SUSPEND_CHECK).await;
-    }
-}
-
-/// The server may still have a session that the client has given up, and requests that were stuck
-/// on the way may yet revive it or join a queue. Closing it frees their names.
-///
-/// An attempt that arrives can itself keep the session alive, as on ZooKeeper. So after the first, the
-/// next is made only once a `successor` shows that replies come back.
-async fn close_abandoned(
-    session: Arc<dyn Session>,
-    ttl: Duration,
-    limit: Duration,
-    mut successor: watch::Receiver<Current>,
-) {
-    let mut backoff = Backoff::new(ttl);
-    loop {
-        match timeout(limit, session.close()).await {
-            Ok(Err(error)) if error.kind() == ErrorKind::Unavailable => {}
-            Ok(_) => return,
-            Err(_) => {}
-        }
-        backoff.pause().await;
-        // The refusal may be for the very connections that this session still has.
-        let is_answered = |current: &Current| match current {
-            Some(Ok(open)) => open.is_alive(),
-            Some(Err(error)) => error.persistence == Persistence::Temporary,
-            None => false,
-        };
-        if successor.wait_for(is_answered).await.is_err() {
-            return;
-        }
     }
 }

@@ -7,17 +7,10 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::client::Engine;
 use crate::api::{Guard, Holder, LockAdmin, Mode, Request, Result, Token, name};
 
 /// How often to look for steps that have started since.
 const POLL: Duration = Duration::from_millis(500);
-
-/// An engine as a [`LockAdmin`].
-#[derive(Debug)]
-pub(super) struct Admin(pub(super) Engine);
-
-wrap_engine!(Admin);
 
 /// Whether steps can run under `token`.
 pub(crate) async fn is_kept(locks: &dyn LockAdmin, name: &str, token: Token) -> Result<bool> {

@@ -43,6 +43,8 @@ pub(crate) struct Data {
     pub(crate) writes: u128,
     /// How many items have been listed.
     pub(crate) listed: usize,
+    /// The keys that clients have announced.
+    pub(crate) announced: Vec<String>,
     /// Whether it has an [`Editor`] and [`Signals`].
     pub(super) has_shortcuts: bool,
     /// Set until a client has heard of it.
@@ -64,6 +66,7 @@ impl Data {
             versions_rise,
             writes: 0,
             listed: 0,
+            announced: Vec::new(),
             has_shortcuts: false,
             has_crashed: false,
             raised: watch::Sender::new(BTreeSet::new()),
@@ -237,6 +240,10 @@ impl Store for FakeStore {
 
     fn max_value(&self) -> usize {
         self.data.lock().max_value
+    }
+
+    async fn announce(&self, key: &str) {
+        self.data.lock().announced.push(key.to_owned());
     }
 
     fn editor(&self) -> Option<&dyn Editor> {

@@ -12,7 +12,7 @@ use super::traits::{Item, Page, Store};
 use crate::{
     api::{Error, ErrorKind, Result},
     config::Settings,
-    net::Timeouts,
+    net::{Timeouts, within},
     system::random_id,
 };
 
@@ -115,11 +115,6 @@ impl Namespace {
     pub(super) async fn announce(&self, key: &str) {
         let _ = timeout(self.limit, self.store.announce(key)).await;
     }
-}
-
-async fn within<T>(limit: Duration, call: BoxFuture<'_, Result<T>>) -> Result<T> {
-    let no_answer = |_| Error::unavailable(format!("no answer within {limit:?}"));
-    timeout(limit, call).await.map_err(no_answer)?
 }
 
 /// A value that differs from all others.

@@ -1,7 +1,11 @@
 //! One name's queue on a store. Each batch of operations is one write, and one poll serves
 //! all of the session's waiters.
 
-use std::{iter, sync::Arc, time::Duration};
+use std::{
+    iter,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use tokio::time::sleep;
@@ -17,7 +21,7 @@ use crate::{
     api::{Error, Result},
     backend::Queue,
     proto::{Change, Entry, EntryId, EntryStatus, Gate, Op, Outcome, Position},
-    system::HashMap,
+    system::{HashMap, shrink},
 };
 
 /// One write can number 256 entries: these, a helped client's, and those of the write before.
@@ -48,7 +52,7 @@ impl Queue for StoreQueue {
             }
         }
         for (op, outcome) in ops.iter().zip(&outcomes) {
-            self.shared.note_outcome(op, outcome);
+            self.note_outcome(op, outcome);
         }
         outcomes
     }
@@ -100,9 +104,17 @@ impl StoreQueue {
     }
 
     async fn apply_in_one_swap(&mut self, mut ops: Vec<Op>) -> Result<Vec<Result<Outcome>>> {
+        let signals = self.shared.namespace.store.signals();
         for op in &mut ops {
-            self.shared.note_sending(op);
             match op {
+                Op::Join(entry, _) => {
+                    self.shared.entries.lock().insert(entry.id, None);
+                    signals.inspect(|signals| signals.raise(entry.id.0));
+                }
+                // The store lowers it once the write has taken effect, which wakes the next client.
+                Op::Leave(entry) | Op::Detach(entry) => {
+                    signals.inspect(|signals| signals.lower(entry.id.0));
+                }
                 Op::Watch => self.is_watched = true,
                 // The holder is told first, so that it learns of it even if this client dies in between.
                 Op::Revoke(stored, _, ttl) => {
@@ -120,6 +132,22 @@ impl StoreQueue {
         self.learn(view);
         let outcome = |(op, found): (&Op, Result<bool>)| self.outcome(op, found?, was_helped);
         Ok(ops.iter().zip(found).map(outcome).collect())
+    }
+
+    /// Keeps [`Shared::entries`] up to date.
+    fn note_outcome(&self, op: &Op, outcome: &Result<Outcome>) {
+        let entries = &mut *self.shared.entries.lock();
+        match (op, outcome) {
+            (Op::Join(entry, _), Ok(Outcome::Joined(position, _))) => {
+                self.shared.has_joined.store(true, Relaxed);
+                let is_certain = !entry.has_unanswered_join && !position.has_unanswered_join;
+                entries.insert(entry.id, is_certain.then_some(position.sequence));
+            }
+            (_, Err(error)) if error.is_transient() => {}
+            (Op::Leave(entry) | Op::Detach(entry), _) => drop(entries.remove(&entry.id)),
+            _ => {}
+        }
+        shrink(entries);
     }
 
     fn outcome(&self, op: &Op, is_found: bool, was_helped: bool) -> Result<Outcome> {

@@ -260,19 +260,12 @@ enum Found {
 
 async fn find(namespace: &Namespace, entry: &Entry) -> Result<Found> {
     let view = View::read(namespace, &namespace.key(QUEUES, &entry.name)).await?;
-    Ok(
-        match view
-            .queue
-            .lines
-            .iter()
-            .find(|line| line.id == entry.id)
-            .and_then(|line| line.sequence)
-        {
-            Some(sequence) if sequence == entry.sequence() => Found::Unchanged,
-            Some(sequence) if sequence > entry.sequence() && !entry.has_unanswered_join => {
-                Found::Renumbered
-            }
-            _ => Found::Gone,
-        },
-    )
+    let line = view.queue.lines.iter().find(|line| line.id == entry.id);
+    Ok(match line.and_then(|line| line.sequence) {
+        Some(sequence) if sequence == entry.sequence() => Found::Unchanged,
+        Some(sequence) if sequence > entry.sequence() && !entry.has_unanswered_join => {
+            Found::Renumbered
+        }
+        _ => Found::Gone,
+    })
 }

@@ -1,10 +1,7 @@
 //! What a session's names have in common.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -20,8 +17,8 @@ use super::{
 use crate::{
     api::Result,
     config::Settings,
-    proto::{EntryId, Op, Outcome, Pause, ServerClock, Stored},
-    system::{HashMap, shrink},
+    proto::{EntryId, Pause, ServerClock, Stored},
+    system::HashMap,
 };
 
 /// Where versions rise but have grown too large, the counter starts here. That lasts until the
@@ -64,49 +61,6 @@ impl Shared {
         })
     }
 
-    /// The queue after `ops`, without the entries that are known to be dead; and whether each operation
-    /// found its entry.
-    pub(super) fn apply(&self, view: &View, ops: &[Op]) -> (StoredQueue, Vec<Result<bool>>) {
-        let mut queue = view.queue.clone();
-        let entries = self.entries.lock();
-        for line in queue.lines.iter_mut().filter(|line| line.sequence.is_some()) {
-            line.sequence =
-                line.sequence.min(entries.get(&line.id).copied().flatten().or(line.sequence));
-        }
-        drop(entries);
-        let apply = |op| queue.apply(op, self.session, view.now, self.max_queue_size());
-        let found = ops.iter().map(apply).collect();
-        queue.prune(view.now, |session, entry| self.is_abandoned(session, entry));
-        (queue, found)
-    }
-
-    /// With [`Self::note_outcome`], keeps [`Self::entries`] and their signals up to date.
-    pub(super) fn note_sending(&self, op: &Op) {
-        if let Op::Join(entry, _) = op {
-            self.entries.lock().insert(entry.id, None);
-        }
-        match (op, self.namespace.store.signals()) {
-            (Op::Join(entry, _), Some(signals)) => signals.raise(entry.id.0),
-            (Op::Leave(entry) | Op::Detach(entry), Some(signals)) => signals.lower(entry.id.0),
-            _ => {}
-        }
-    }
-
-    pub(super) fn note_outcome(&self, op: &Op, outcome: &Result<Outcome>) {
-        let entries = &mut *self.entries.lock();
-        match (op, outcome) {
-            (Op::Join(entry, _), Ok(Outcome::Joined(position, _))) => {
-                self.has_joined.store(true, Relaxed);
-                let is_certain = !entry.has_unanswered_join && !position.has_unanswered_join;
-                entries.insert(entry.id, is_certain.then_some(position.sequence));
-            }
-            (_, Err(error)) if error.is_transient() => {}
-            (Op::Leave(entry) | Op::Detach(entry), _) => drop(entries.remove(&entry.id)),
-            _ => {}
-        }
-        shrink(entries);
-    }
-
     /// The rest of an item is for the records in it to grow.
     pub(super) fn max_queue_size(&self) -> usize {
         self.namespace.store.max_value() / 8 * 7
@@ -119,11 +73,6 @@ impl Shared {
         }
         let entries = self.entries.lock();
         !entries.contains_key(&entry) && !entries.contains_key(&entry.of_placeholder())
-    }
-
-    /// Whether [`Self::apply`] would remove the line.
-    pub(super) fn is_over(&self, line: &Line, now: Duration) -> bool {
-        line.session.is_none_or(|session| self.is_abandoned(session, line.id)) && !line.is_kept(now)
     }
 
     /// The queue as it will be if its overdue sessions are dead, and how long it takes to be sure.

@@ -63,6 +63,15 @@ impl Line {
         self.keep.is_some_and(|keep| keep.until > now || !keep.after_write.is_zero())
     }
 
+    /// Whether it has neither a holder nor a keep.
+    pub(super) fn is_dead(
+        &self,
+        now: Duration,
+        is_abandoned: impl Fn(SessionId, EntryId) -> bool,
+    ) -> bool {
+        self.session.is_none_or(|session| is_abandoned(session, self.id)) && !self.is_kept(now)
+    }
+
     pub(super) fn stored(&self, now: Duration) -> Stored {
         let record = percent_decode_str(&self.record).collect();
         let mut stored =
@@ -79,11 +88,11 @@ impl Line {
         keep.after_write = keep.after_write.max(duration);
     }
 
-    /// The text of the line, before and after its sequence.
+    /// The text of a line that has no sequence yet, before and after the place for that.
     pub(super) fn around_sequence(&self) -> (String, String) {
-        let Self { id, mode, session, keep, record, .. } = self;
-        let before = format!("{id} {} ", label::mode_code(*mode));
-        (before, format!(" {} {} {record}\n", OrDash(session), OrDash(keep)))
+        let text = self.to_string();
+        let (before, after) = text.split_once(" - ").unwrap_or_default();
+        (format!("{before} "), format!(" {after}"))
     }
 
     fn parse(line: &str, written: Duration) -> Option<Self> {
@@ -208,10 +217,8 @@ impl StoredQueue {
     ) {
         let mut seen = HashSet::default();
         self.lines.retain_mut(|line| {
-            if line.session.is_some_and(|session| is_abandoned(session, line.id)) {
-                line.session = None;
-            }
-            (line.session.is_some() || line.is_kept(now)) && seen.insert(line.id)
+            line.session.take_if(|session| is_abandoned(*session, line.id));
+            !line.is_dead(now, |_, _| false) && seen.insert(line.id)
         });
     }
 
@@ -256,11 +263,15 @@ impl StoredQueue {
 
 impl fmt::Display for StoredQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Line { id, mode, sequence, session, keep, record } in &self.lines {
-            let (sequence, session, keep) = (OrDash(sequence), OrDash(session), OrDash(keep));
-            writeln!(f, "{id} {} {sequence} {session} {keep} {record}", label::mode_code(*mode))?;
-        }
-        Ok(())
+        self.lines.iter().try_for_each(|line| line.fmt(f))
+    }
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, mode, sequence, session, keep, record } = self;
+        let (sequence, session, keep) = (OrDash(sequence), OrDash(session), OrDash(keep));
+        writeln!(f, "{id} {} {sequence} {session} {keep} {record}", label::mode_code(*mode))
     }
 }
 

@@ -113,7 +113,7 @@ impl Swapper {
                 Some(view) => view,
                 None => View::read(&shared.namespace, &self.key).await?,
             };
-            let (mut queue, found) = shared.apply(&view, ops);
+            let (mut queue, found) = self.apply(&view, ops);
             let must_write = queue != view.queue
                 || queue.lacks_sequences()
                 || must_fence && view.version.is_some() && !race.has_asked_for_help();
@@ -126,7 +126,8 @@ impl Swapper {
             race.help_others(&view, &mut queue).await?;
             // An edit ignores lines that were appended since, so it could repeat one that came through the inbox.
             let may_edit = !must_fence && !race.has_adopted() && !race.has_asked_for_help();
-            let written = match self.plan_edit(&view, &queue, ops)?.filter(|_| may_edit) {
+            let edit = if may_edit { self.plan_edit(&view, &queue, ops)? } else { None };
+            let written = match edit {
                 Some((editor, edit)) => self.edit(editor, edit, &view, queue).await?,
                 None => self.swap(&view, queue, only_leaves(ops)).await?,
             };
@@ -141,6 +142,25 @@ impl Swapper {
         Ok(Swapped { view, found, was_helped: race.finish().await, next_expiry: None })
     }
 
+    /// The queue after `ops`, without the entries that are known to be dead; and whether each operation
+    /// found its entry.
+    fn apply(&self, view: &View, ops: &[Op]) -> (StoredQueue, Vec<Result<bool>>) {
+        let (shared, mut queue) = (&*self.shared, view.queue.clone());
+        // Somebody else's edit of the item may have raised the sequences of this session's entries.
+        let own = shared.entries.lock();
+        for line in &mut queue.lines {
+            if let (Some(stored), Some(Some(known))) = (line.sequence, own.get(&line.id)) {
+                line.sequence = Some(stored.min(*known));
+            }
+        }
+        drop(own);
+        let apply = |op| queue.apply(op, shared.session, view.now, shared.max_queue_size());
+        let found = ops.iter().map(apply).collect();
+        queue.prune(view.now, |session, entry| shared.is_abandoned(session, entry));
+        (queue, found)
+    }
+
+    /// The [`Edit`] that has the server make `queue` of `old`, so that no other client's join is in its way.
     /// An edit costs a read, so it is only for a queue that other sessions are in.
     fn plan_edit(
         &self,
@@ -243,7 +263,8 @@ impl Swapper {
         // client would never finish, since near ones come and go within its round trip.
         let has_dead = lives.iter().any(|life| matches!(life, Life::Over));
         // A queue that is read back after an edit may show expired lines that the edit had not seen.
-        if has_dead || view.queue.lines.iter().any(|line| self.shared.is_over(line, view.now)) {
+        let is_abandoned = |session, entry| self.shared.is_abandoned(session, entry);
+        if has_dead || view.queue.lines.iter().any(|line| line.is_dead(view.now, is_abandoned)) {
             view = self.change(Some(view), &[]).await?.view;
         }
         if view.queue.has_keeps() && view.now.is_zero() {

@@ -1,4 +1,4 @@
-//! All that the client knows of one entry, and which operation it needs next.
+//! All that the client knows of one entry, and when it needs its next operation.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::event::{Action, EntryKind, RequestId, SessionInfo, Terms, busy};
 use crate::{
     api::{ErrorKind, Result, Token},
-    proto::{Entry, EntryId, Op, Progress, Record},
+    proto::{Entry, EntryId, Progress, Record},
     system::wall_clock,
 };
 
@@ -153,7 +153,7 @@ impl LocalEntry {
 
     /// When the record is to be written again. That write also proves that the entry exists, which
     /// is what pending replies and a late hand-over wait for.
-    fn update_due(&self) -> Option<Instant> {
+    pub(super) fn update_due(&self) -> Option<Instant> {
         let awaits_proof = matches!(self.phase, Phase::Granted { .. }) && self.holder.is_none();
         let is_urgent = awaits_proof || self.progress() != self.written || !self.pending.is_empty();
         if is_urgent { Some(self.not_before) } else { self.update_at }
@@ -168,30 +168,8 @@ impl LocalEntry {
         Some(times.into_iter().flatten().min()?.max(self.not_before))
     }
 
-    /// The operation that is due.
-    pub(super) fn next_op(&mut self, session: &SessionInfo, now: Instant) -> Op {
-        let entry = self.entry.clone();
-        if !self.is_live() {
-            return if entry.lease.is_kept() { Op::Detach(entry) } else { Op::Leave(entry) };
-        }
-        if self.first_sent.is_none() {
-            (self.first_sent, self.written) = (Some(now), self.progress());
-        }
-        if entry.position.is_none() {
-            // Every attempt has the same progress, since any of them may be the one that lands.
-            return Op::Join(entry, self.record(self.written, session, now));
-        }
-        if self.phase == Phase::Keeping {
-            return Op::Keep(entry, self.record(self.written, session, now));
-        }
-        if self.check_at.is_some_and(|at| self.update_due().is_none_or(|update| at <= update)) {
-            return Op::Check(entry);
-        }
-        (self.sent, self.replies_covered) = (self.progress(), self.pending.len());
-        Op::Update(entry, self.record(self.progress(), session, now))
-    }
-
-    fn record(&self, progress: Progress, session: &SessionInfo, now: Instant) -> String {
+    /// The text to store with the entry.
+    pub(super) fn record(&self, progress: Progress, session: &SessionInfo, now: Instant) -> String {
         let Terms { metadata, .. } = self.kind.terms();
         let age = self.holder.map_or(Duration::ZERO, |(_, since)| now - since);
         let record = Record {

@@ -122,7 +122,7 @@ impl LocalQueue {
             {
                 self.end(id, Loss::Expired);
             }
-            ops.extend(self.entries.update(id, |local| local.next_op(session, now)));
+            ops.extend(self.entries.update(id, |local| next_op(local, session, now)));
         }
         self.is_sending = !ops.is_empty();
         self.schedule_joins();
@@ -646,6 +646,29 @@ impl LocalQueue {
     fn reply(&mut self, replies: Vec<PendingReply>, outcome: &Result<()>) {
         self.actions.extend(replies.into_iter().map(|reply| reply.answer(outcome)));
     }
+}
+
+/// The operation for an entry that is due: a leave, its join, its keep, a check or an update.
+fn next_op(local: &mut LocalEntry, session: &SessionInfo, now: Instant) -> Op {
+    let entry = local.entry.clone();
+    if !local.is_live() {
+        return if entry.lease.is_kept() { Op::Detach(entry) } else { Op::Leave(entry) };
+    }
+    if local.first_sent.is_none() {
+        (local.first_sent, local.written) = (Some(now), local.progress());
+    }
+    if entry.position.is_none() {
+        // Every attempt has the same progress, since any of them may be the one that lands.
+        return Op::Join(entry, local.record(local.written, session, now));
+    }
+    if local.phase == Phase::Keeping {
+        return Op::Keep(entry, local.record(local.written, session, now));
+    }
+    if local.check_at.is_some_and(|at| local.update_due().is_none_or(|update| at <= update)) {
+        return Op::Check(entry);
+    }
+    (local.sent, local.replies_covered) = (local.progress(), local.pending.len());
+    Op::Update(entry, local.record(local.progress(), session, now))
 }
 
 fn revoked() -> Error {

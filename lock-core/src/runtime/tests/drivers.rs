@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use tokio::time::sleep;
 
 use crate::{
-    api::{ErrorKind, Request, Result},
+    api::{DistributedLock, ErrorKind, LockAdmin, Request, Result},
     backend::{Driver, Queue, Session},
     config::Settings,
     proto::{Change, Entry, EntryStatus, Op, Outcome, Position, Renewal},

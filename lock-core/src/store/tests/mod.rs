@@ -27,6 +27,19 @@ async fn free_name_takes_one_write_and_its_release_another() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn only_a_write_that_grants_another_client_is_announced() {
+    let world = World::new(Kind::STORE);
+    let (first, second) = (world.client().await, world.client().await);
+    let guard = first.acquire(Request::new("a")).await.unwrap();
+    let mut waiter = Box::pin(second.acquire(Request::new("a")));
+    assert!(timeout(ms(100), &mut waiter).await.is_err());
+    guard.release().await.unwrap();
+    waiter.await.unwrap().release().await.unwrap();
+    sleep(ms(10)).await;
+    assert_eq!(world.store().announced, ["locks/locks/a"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn far_client_joins_and_leaves_a_queue_that_near_ones_never_let_rest() {
     for (kind, mode) in [
         (Kind::STORE, Mode::Exclusive),

@@ -1,18 +1,28 @@
-//! A client's names, each with its state machine. This is where their actions are carried out.
+//! A client's names. Each has a state machine in the [`Table`], and a [`NameTask`] that carries its
+//! operations to the driver and the answers back.
+//!
+//! The task outlives the callers, which is what makes every request cancel-safe.
 
-use std::{mem, sync::Arc};
+use std::{future::pending, mem, panic::AssertUnwindSafe, pin::pin, sync::Arc};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, SetOnce, oneshot},
-    time::Instant,
+    task::coop::consume_budget,
+    time::{Instant, sleep_until},
 };
 
-use super::telemetry;
+use super::{
+    admin::remove_leftover, client::panic_reason, session::OpenSession,
+    session_manager::SessionManager, telemetry,
+};
 use crate::{
     api::{Error, ErrorKind, Lease, Result, Token, name},
+    backend::Queue,
+    net::spawn,
     proto::{
-        Entry, EntryId,
+        Entry, EntryId, EntryStatus, Outcome,
         queue::{Action, EntryKind, Event, Leftover, LocalQueue, RequestId},
     },
     system::{HashMap, shrink},
@@ -26,13 +36,17 @@ pub(super) struct Grant {
     pub(super) lease: Arc<Lease>,
 }
 
-/// Work for the client's own thread.
-pub(super) enum Job {
-    /// Start the task of a name. The other two are its escaped name, and what wakes it.
-    Start(Arc<str>, Arc<str>, Arc<Notify>),
+/// Work for [`run_jobs`].
+enum Job {
+    Start { name: Arc<str>, escaped: Arc<str>, woken: Arc<Notify> },
     Wake(Arc<Notify>),
-    /// With the escaped name and the sequence. [`Table::leftover_removed`] must follow.
-    Remove(Leftover, Arc<str>, u64),
+    Remove { leftover: Leftover, escaped: Arc<str>, sequence: u64 },
+}
+
+impl Job {
+    fn remove(leftover: Leftover, name: &str, sequence: u64) -> Self {
+        Self::Remove { leftover, escaped: name::escape(name).into(), sequence }
+    }
 }
 
 pub(super) struct Table {
@@ -84,10 +98,10 @@ impl Table {
             let (sender, reply) = oneshot::channel();
             state.grants.insert(request, sender);
             state.names.entry(name.clone()).or_insert_with(|| {
-                let (escaped, wake) =
-                    (Arc::<str>::from(name::escape(name)), Arc::<Notify>::default());
-                state.jobs.push(Job::Start(name.clone(), escaped.clone(), wake.clone()));
-                (LocalQueue::new(escaped, Instant::now()), wake)
+                let (escaped, woken) = (name::escape(name).into(), Arc::<Notify>::default());
+                let queue = LocalQueue::new(Arc::clone(&escaped), Instant::now());
+                state.jobs.push(Job::Start { name: name.clone(), escaped, woken: woken.clone() });
+                (queue, woken)
             });
             self.step_and_wake(state, name, Event::Requested { request, kind, may_wait });
             Ok(reply)
@@ -119,12 +133,7 @@ impl Table {
             // The placeholder of a forced release stays until now, when no guard of the entry is in use.
             if grant.lease.is_entry_revoked() {
                 self.step_and_wake(state, name, Event::Lost(entry));
-                let escaped = name::escape(name).into();
-                state.jobs.push(Job::Remove(
-                    Leftover::Placeholder,
-                    escaped,
-                    grant.token.sequence(),
-                ));
+                state.jobs.push(Job::remove(Leftover::Placeholder, name, grant.token.sequence()));
                 state.unfinished += 1;
             }
             match confirmation {
@@ -153,7 +162,7 @@ impl Table {
     }
 
     /// Forgets the name if nothing is left to do for it. Its task must then end.
-    pub(super) fn remove_if_finished(&self, name: &str) -> bool {
+    fn remove_if_finished(&self, name: &str) -> bool {
         let names = &mut self.state.lock().names;
         let is_finished = names.get(name).is_none_or(|(queue, _)| queue.is_finished());
         if is_finished {
@@ -166,16 +175,6 @@ impl Table {
     /// The entries of all names, for a renewal.
     pub(super) fn live_entries(&self) -> Vec<Entry> {
         self.state.lock().names.values().flat_map(|(queue, _)| queue.live_entries()).collect()
-    }
-
-    /// Waits for jobs, and takes them.
-    pub(super) async fn next_jobs(&self) -> Vec<Job> {
-        self.has_jobs.notified().await;
-        mem::take(&mut self.state.lock().jobs)
-    }
-
-    pub(super) fn leftover_removed(&self) {
-        self.with_state(|state| state.unfinished -= 1);
     }
 
     /// Ends every guard and fails every request, now and later. Returns the error that they get,
@@ -233,6 +232,7 @@ impl Table {
         output
     }
 
+    /// Gives the state machine an event, and wakes its task if that changes when a batch is due.
     fn step_and_wake(&self, state: &mut State, name: &str, event: Event) {
         let is_rescheduled = self.change(state, name, |queue| {
             let before = queue.next_send();
@@ -244,6 +244,8 @@ impl Table {
         }
     }
 
+    /// Runs `f` on the name's state machine, and carries out the actions that result.
+    ///
     /// Replies are sent under the mutex, so a request that is cancelled either finds its grant in
     /// its channel, or never gets one.
     fn change<T>(
@@ -266,7 +268,7 @@ impl Table {
                     reply(&mut state.confirmations, request, outcome)
                 }
                 Action::Remove(leftover, sequence) => {
-                    state.jobs.push(Job::Remove(leftover, name::escape(name).into(), sequence));
+                    state.jobs.push(Job::remove(leftover, name, sequence));
                     state.unfinished += 1;
                 }
                 Action::ReportLoss(loss) => telemetry::lost(&self.server, name, loss),
@@ -284,4 +286,156 @@ fn reply<T>(senders: &mut HashMap<RequestId, oneshot::Sender<T>>, request: Reque
         let _ = sender.send(value);
     }
     shrink(senders);
+}
+
+/// Starts and wakes the names' tasks, for ever.
+///
+/// Callers could do that themselves, but from another thread each spawn or wake-up is a system call.
+/// This way a burst costs one, and its names reach the driver together.
+pub(super) async fn run_jobs(sessions: Arc<SessionManager>) {
+    loop {
+        sessions.table.has_jobs.notified().await;
+        let jobs = mem::take(&mut sessions.table.state.lock().jobs);
+        for job in jobs {
+            let sessions = sessions.clone();
+            match job {
+                Job::Start { name, escaped, woken } => {
+                    spawn(NameTask { sessions, name, escaped, woken }.run());
+                }
+                Job::Wake(woken) => woken.notify_one(),
+                Job::Remove { leftover, escaped, sequence } => spawn(async move {
+                    remove_leftover(&sessions, leftover, escaped, sequence).await;
+                    sessions.table.with_state(|state| state.unfinished -= 1);
+                }),
+            }
+            // A burst of new names must not delay a renewal.
+            consume_budget().await;
+        }
+    }
+}
+
+struct NameTask {
+    sessions: Arc<SessionManager>,
+    name: Arc<str>,
+    escaped: Arc<str>,
+    /// Notified when a caller has changed the time of the next batch.
+    woken: Arc<Notify>,
+}
+
+impl NameTask {
+    /// Serves the name on one session after another. When a session's lease ends, so do its entries.
+    async fn run(self) {
+        while !self.sessions.table.remove_if_finished(&self.name) {
+            let open = match self.unless_finished(self.sessions.alive()).await {
+                Some(Ok(open)) => open,
+                Some(Err(error)) => {
+                    self.step(Event::NoSession(error));
+                    continue;
+                }
+                None => continue,
+            };
+            tokio::select! {
+                biased;
+                () = open.info.lease.enforced() => self.step(Event::SessionEnded),
+                served = AssertUnwindSafe(self.serve(&open)).catch_unwind() => {
+                    if let Err(panic) = served {
+                        self.sessions.table.close(&panic_reason(&*panic));
+                        self.step(Event::SessionEnded);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Keeps the server and the state machine in step, until nothing is left to do.
+    async fn serve(&self, open: &OpenSession) {
+        let mut handle = open.session.clone().queue(self.escaped.clone());
+        // A burst of new names goes to the server a few at a time. Otherwise every renewal would have
+        // to cover them all, and releases would wait until the last had joined.
+        let limits = open.limits(&self.escaped);
+        let Some(admission) = self.unless_finished(limits.admission.acquire()).await else {
+            return;
+        };
+        self.send_batch(open, &mut *handle).await;
+        drop(admission);
+        loop {
+            let read =
+                |queue: &mut LocalQueue| (queue.next_send(), queue.waiting(), queue.is_finished());
+            let Some((next_send, waiting, is_finished)) = self.with_queue(read) else { return };
+            let news = async {
+                if !waiting.is_empty() {
+                    return Some(handle.changes(&waiting).await);
+                }
+                handle.idle().await;
+                if is_finished { None } else { pending().await }
+            };
+            // The driver's news comes first, so that a stream of batches cannot hide a grant.
+            tokio::select! {
+                biased;
+                change = news => match change {
+                    Some(change) => self.step(Event::Changed(change)),
+                    None => return,
+                },
+                () = until(next_send) => {}
+                () = self.woken.notified() => {}
+            }
+            self.send_batch(open, &mut *handle).await;
+        }
+    }
+
+    /// Sends the operations that are due, if any.
+    async fn send_batch(&self, open: &OpenSession, handle: &mut dyn Queue) {
+        let next_send = self.with_queue(|queue| queue.next_send()).flatten();
+        if next_send.is_none_or(|at| at > Instant::now()) {
+            return;
+        }
+        let limits = open.limits(&self.escaped);
+        let mut permit = limits.in_flight.acquire().await;
+        let limit = 1 + limits.in_flight.available();
+        let ops = self.with_queue(|queue| queue.next_batch(&open.info, limit, Instant::now()));
+        let Some(ops) = ops.filter(|ops| !ops.is_empty()) else { return };
+        permit.add(ops.len() - 1);
+        let outcomes = handle.apply(&ops).await;
+        for outcome in &outcomes {
+            self.sessions.observe(open, outcome);
+            if let Ok(Outcome::Joined(_, status) | Outcome::Status(status)) = outcome
+                && let EntryStatus::Paused(pause) = status
+            {
+                self.sessions.note_pause(pause);
+            }
+        }
+        self.step(Event::Answered(ops, outcomes));
+    }
+
+    /// Awaits `future`, unless the name's requests all go first.
+    async fn unless_finished<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        let mut future = pin!(future);
+        loop {
+            tokio::select! {
+                biased;
+                output = &mut future => return Some(output),
+                () = self.woken.notified() => {}
+            }
+            if self.with_queue(|queue| queue.is_finished())? {
+                return None;
+            }
+        }
+    }
+
+    fn step(&self, event: Event) {
+        self.with_queue(|queue| queue.step(event, Instant::now()));
+    }
+
+    fn with_queue<T>(&self, f: impl FnOnce(&mut LocalQueue) -> T) -> Option<T> {
+        self.sessions.table.with_queue(&self.name, f)
+    }
+}
+
+/// Tokio's timer would round an instant that has just passed up to the next millisecond.
+async fn until(instant: Option<Instant>) {
+    match instant {
+        Some(instant) if instant <= Instant::now() => {}
+        Some(instant) => Box::pin(sleep_until(instant)).await,
+        None => pending().await,
+    }
 }
