@@ -1,4 +1,7 @@
--- The queue protocol. One call runs a batch of operations, each on the five keys of its name:
+-- The queue protocol. It follows prelude.lua, which has `keys`, `args` and `call` for Redis's own, and
+-- `is_safe`, which says whether the server is known to have lost nothing.
+--
+-- One call runs a batch of operations, each on the five keys of its name:
 --
 --   lock     string  HOLDER and the record for an exclusive holder, GROUP while shared or permit
 --                    holders have it, and anything else for another library
@@ -53,17 +56,17 @@ local function finish(replies)
   if gate ~= '' then find_marker(gate, keys[1]) end
   for n = 1, gate == '' and 0 or count do
     local verb, reply = args[n * 3 + 2], replies[n]
-    local member = ttl_text .. ' ' .. args[n * 3 + 3] .. ' ' .. keys[n * 5 - 4]
+    local element = ttl_text .. ' ' .. args[n * 3 + 3] .. ' ' .. keys[n * 5 - 4]
     local holds = type(reply) == 'number' and reply > 0
     if verb == 'leave' or verb == 'detach' then
       -- An entry that has expired stays there, since its holder may still be winding up.
-      local its_expiry = reply == 0 and tonumber(redis.pcall('ZSCORE', expiries_key, member))
-      if holds or its_expiry and its_expiry * 1000 > micros then left[#left + 1] = member end
+      local its_expiry = reply == 0 and tonumber(redis.pcall('ZSCORE', expiries_key, element))
+      if holds or its_expiry and its_expiry * 1000 > micros then left[#left + 1] = element end
     elseif holds or type(reply) == 'string' and string.sub(reply, 1, 1) ~= '!' then
       local may_grant = verb == 'x' or verb == 'renew' or match(verb, '^[sp]%d*$')
       if may_grant or verb == 'touch' or verb == 'update' then
         expiry = expiry or format('%.0f', now + ttl)
-        renewed[#renewed + 1], renewed[#renewed + 2] = expiry, member
+        renewed[#renewed + 1], renewed[#renewed + 2] = expiry, element
       end
       if may_grant and holds and not is_safe(reply, ttl, now, set_wait) then replies[n] = -reply end
     end
@@ -121,13 +124,17 @@ local function exclusive(at, verb, id, record)
   end
 end
 
-local replies, finished = {}, true
+-- Once an operation is left to the rest of this file, so are the later ones on its lock, to keep their order.
+local replies, deferred = {}, {}
 for n = 1, count do
-  local ok, reply = pcall(exclusive, n * 5 - 4, args[n * 3 + 2], args[n * 3 + 3], args[n * 3 + 4])
-  replies[n] = ok and reply or false
-  finished = finished and replies[n]
+  local at = n * 5 - 4
+  if not deferred[keys[at]] then
+    local ok, reply = pcall(exclusive, at, args[n * 3 + 2], args[n * 3 + 3], args[n * 3 + 4])
+    replies[n] = ok and reply
+  end
+  if not replies[n] then replies[n], deferred[keys[at]] = false, true end
 end
-if finished then return finish(replies) end
+if not next(deferred) then return finish(replies) end
 
 local GONE = 0
 local GROUP = 'lock-any/1 group'

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, future::join_all};
-use lock_any::{DistributedLock, DistributedLockExt, ErrorKind, Request};
+use lock_any::{DistributedLock, DistributedLockExt, ErrorKind, Mode, Request};
 use lock_testkit::{Backend, Client, Kit, Setup, granted, queued, shows, soon};
 use tokio::time::sleep;
 
@@ -140,5 +140,21 @@ fn request_that_lands_after_the_ttl_holds_nothing() {
         // Nothing shows when the request has landed. A grant would leave its counter for a whole TTL.
         sleep(ttl / 3).await;
         assert_eq!(cli(kit, "EXISTS NS:a {NS:a}:counter"), "0");
+    });
+}
+
+#[test]
+fn exclusive_join_does_not_overtake_a_shared_one_in_the_same_call() {
+    run(async |kit| {
+        let client = kit.client("").await;
+        for round in 0..20 {
+            // The first goes alone, and the others share the next call.
+            let [other, name] = ["b", "a"].map(|start| format!("{start}{round}"));
+            let reader = Request::new(&name).with_mode(Mode::Shared);
+            let requests = [Request::new(other), reader, Request::new(&name)];
+            let token = async |request| client.acquire(request).await.unwrap().token();
+            let tokens = soon(join_all(requests.map(token))).await;
+            assert!(tokens[1] < tokens[2], "round {round}");
+        }
     });
 }
