@@ -144,7 +144,8 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     fn new(link: &'a Connection) -> Self {
         let gate = if link.config.has_gate() { link.recovery.argument() } else { String::new() };
-        // The engine gives a session up nine tenths of a TTL after its last renewal.
+        // The engine gives a session up nine tenths of a TTL after its last renewal was sent. The server's
+        // clock was read a little after that, so this is a tenth less.
         Self { link, not_after: *link.clock.lock() + link.config.timeouts.ttl * 8 / 10, gate }
     }
 

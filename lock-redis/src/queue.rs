@@ -15,7 +15,7 @@ use crate::{
     protocol::{self, Found, Grant, watch_id},
     read::read,
     session::RedisSession,
-    wakeups::Inbox,
+    wakeups::Mailbox,
 };
 
 /// How often a name is polled while nothing can be pushed.
@@ -26,7 +26,7 @@ type SharedLink = Arc<Link<Connection>>;
 pub(crate) struct RedisQueue {
     session: Arc<RedisSession>,
     name: Arc<str>,
-    inbox: Arc<Inbox>,
+    mailbox: Arc<Mailbox>,
     /// Where the messages for those who wait arrive.
     link: Option<SharedLink>,
     next_poll: Instant,
@@ -41,7 +41,8 @@ impl Queue for RedisQueue {
                 Some(self.session.wakeups.watchers.subscribe(&watch_id(&self.name).to_string()));
         }
         let answers =
-            join_all(ops.iter().map(|op| apply(&self.session, &self.name, &self.inbox, op))).await;
+            join_all(ops.iter().map(|op| apply(&self.session, &self.name, &self.mailbox, op)))
+                .await;
         let mut note_link = |(outcome, link): (_, Option<_>)| {
             // A link that has closed stays, so that all who waited on it are checked.
             if link.is_some() && self.link.as_ref().is_none_or(|old| !old.endpoint().is_closed()) {
@@ -53,7 +54,11 @@ impl Queue for RedisQueue {
     }
 
     async fn changes(&mut self, waiting: &[Entry]) -> Change {
-        while self.link.take_if(|link| link.endpoint().is_closed()).is_none() {
+        loop {
+            // Messages may have been lost with the connection.
+            if self.link.take_if(|link| link.endpoint().is_closed()).is_some() {
+                break;
+            }
             if let Some(change) = self.read_messages(waiting) {
                 return change;
             }
@@ -67,7 +72,7 @@ impl Queue for RedisQueue {
             };
             tokio::select! {
                 biased;
-                () = self.inbox.changed.notified() => {}
+                () = self.mailbox.changed.notified() => {}
                 () = closed => {}
                 Some(()) = async { self.watch.as_mut()?.next().await } => break,
                 () = sleep_until(self.next_poll), if must_poll => {
@@ -75,8 +80,8 @@ impl Queue for RedisQueue {
                     break;
                 }
                 // An expiry publishes nothing. One check moves the whole queue on.
-                () = sleep_until(self.inbox.alarm()), if self.link.is_some() => {
-                    self.inbox.set_alarm(POLL);
+                () = sleep_until(self.mailbox.alarm()), if self.link.is_some() => {
+                    self.mailbox.set_alarm(POLL);
                     return Change::check_all(waiting.get(..1).unwrap_or_default());
                 }
             }
@@ -91,7 +96,7 @@ impl RedisQueue {
         Self {
             session,
             name,
-            inbox: Inbox::new(now),
+            mailbox: Mailbox::new(now),
             link: None,
             next_poll: now + POLL,
             watch: None,
@@ -100,7 +105,7 @@ impl RedisQueue {
 
     fn read_messages(&self, waiting: &[Entry]) -> Option<Change> {
         let (mut ids, mut are_granted) = (Vec::new(), true);
-        for (id, grant) in self.inbox.take_messages() {
+        for (id, grant) in self.mailbox.take_messages() {
             if let Some(entry) = waiting.iter().find(|entry| entry.id == id) {
                 are_granted &= grant.is_some_and(|grant| self.is_proof(entry, grant));
                 self.session.wakeups.unregister(id);
@@ -134,14 +139,14 @@ impl RedisQueue {
 async fn apply(
     session: &RedisSession,
     name: &Arc<str>,
-    inbox: &Arc<Inbox>,
+    mailbox: &Arc<Mailbox>,
     op: &Op,
 ) -> Result<(Outcome, Option<SharedLink>)> {
     let outcome = match op {
         Op::Join(entry, _) | Op::Check(entry) => {
-            return join_or_check(session, inbox, entry, op).await;
+            return join_or_check(session, mailbox, entry, op).await;
         }
-        Op::Watch => return Box::pin(watch(session, name, inbox)).await,
+        Op::Watch => return Box::pin(watch(session, name, mailbox)).await,
         Op::Read => Outcome::Queue(Box::pin(read(session, name)).await?),
         Op::Update(entry, _) => {
             let (reply, _) = protocol::run(&session.masters, name, op).await?;
@@ -161,7 +166,7 @@ async fn apply(
 
 async fn join_or_check(
     session: &RedisSession,
-    inbox: &Arc<Inbox>,
+    mailbox: &Arc<Mailbox>,
     entry: &Entry,
     op: &Op,
 ) -> Result<(Outcome, Option<SharedLink>)> {
@@ -169,11 +174,13 @@ async fn join_or_check(
         Box::pin(session.check_keep(&entry.name, duration)).await?;
     }
     // Before the request, since the message of a grant can overtake the reply.
-    session.wakeups.register(entry.id, inbox);
+    if !entry.is_granted {
+        session.wakeups.register(entry.id, mailbox);
+    }
     let (reply, link) = protocol::run(&session.masters, &entry.name, op).await?;
     let (sequence, status, link) = match Found::parse(&reply)?.of(entry) {
         Found::Waiting { sequence, look_again } => {
-            inbox.set_alarm(look_again);
+            mailbox.set_alarm(look_again);
             (sequence, EntryStatus::Waiting, Some(link))
         }
         Found::Held(grant) => {
@@ -202,7 +209,8 @@ async fn keep(session: &RedisSession, name: &Arc<str>, op: &Op) -> Result<Outcom
 }
 
 /// Whether a grant that the server has made may be used. If the script could not rule out a loss of data,
-/// the client looks at the server itself, and the grant may have to wait.
+/// or an entry has expired without leaving, the client looks at the server itself. The grant may then have
+/// to wait.
 async fn admit(
     session: &RedisSession,
     entry: &Entry,
@@ -234,14 +242,14 @@ async fn admit(
 async fn watch(
     session: &RedisSession,
     name: &Arc<str>,
-    inbox: &Inbox,
+    mailbox: &Mailbox,
 ) -> Result<(Outcome, Option<SharedLink>)> {
     let link = match protocol::run(&session.masters, name, &Op::Watch).await {
         // Signing up is a write. A user who may only read polls.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
         answer => {
             let (reply, link) = answer?;
-            inbox.set_alarm(Duration::from_millis(protocol::number(&reply)?));
+            mailbox.set_alarm(Duration::from_millis(protocol::number(&reply)?));
             Some(link)
         }
     };

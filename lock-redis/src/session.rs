@@ -1,4 +1,4 @@
-//! Redis has no sessions. Each entry expires by itself, and a renewal extends them all.
+//! A session, of which the server knows only the entries. Each expires by itself, and a renewal extends them all.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 

@@ -22,7 +22,7 @@ pub(crate) struct Wakeups {
     /// The session's own channel.
     pub(crate) channel: String,
     /// By the entries that wait, or are about to.
-    inboxes: Mutex<HashMap<EntryId, Arc<Inbox>>>,
+    mailboxes: Mutex<HashMap<EntryId, Arc<Mailbox>>>,
     /// By [`watch_id`](crate::protocol::watch_id).
     pub(crate) watchers: Notifier,
     needs_renewal: Notify,
@@ -30,7 +30,7 @@ pub(crate) struct Wakeups {
 }
 
 /// What one name has been told.
-pub(crate) struct Inbox {
+pub(crate) struct Mailbox {
     /// For each entry its grant, or `None` if it should check for itself.
     messages: Mutex<Vec<(EntryId, Option<Grant>)>>,
     /// When something ahead may expire.
@@ -38,7 +38,7 @@ pub(crate) struct Inbox {
     pub(crate) changed: Notify,
 }
 
-impl Inbox {
+impl Mailbox {
     pub(crate) fn new(alarm: Instant) -> Arc<Self> {
         Arc::new(Self {
             messages: Mutex::default(),
@@ -62,9 +62,9 @@ impl Inbox {
 
 impl Wakeups {
     pub(crate) fn new(channel: String) -> Arc<Self> {
-        let (inboxes, watchers, needs_renewal) = Default::default();
+        let (mailboxes, watchers, needs_renewal) = Default::default();
         let next_urgent_renewal = Mutex::new(Instant::now());
-        Arc::new(Self { channel, inboxes, watchers, needs_renewal, next_urgent_renewal })
+        Arc::new(Self { channel, mailboxes, watchers, needs_renewal, next_urgent_renewal })
     }
 
     /// Asks for a renewal at once: the server has hung up, has lost its marker, or is new.
@@ -79,16 +79,16 @@ impl Wakeups {
         *self.next_urgent_renewal.lock() = Instant::now() + BETWEEN_URGENT_RENEWALS;
     }
 
-    /// Has the entry's messages go to `inbox`, from now on. An earlier one no longer counts.
-    pub(crate) fn register(&self, id: EntryId, inbox: &Arc<Inbox>) {
-        inbox.messages.lock().retain(|(other, _)| *other != id);
-        self.inboxes.lock().insert(id, inbox.clone());
+    /// Has the entry's messages go to `mailbox`, from now on. An earlier one no longer counts.
+    pub(crate) fn register(&self, id: EntryId, mailbox: &Arc<Mailbox>) {
+        mailbox.messages.lock().retain(|(other, _)| *other != id);
+        self.mailboxes.lock().insert(id, mailbox.clone());
     }
 
     pub(crate) fn unregister(&self, id: EntryId) {
-        let mut inboxes = self.inboxes.lock();
-        inboxes.remove(&id);
-        shrink(&mut inboxes);
+        let mut mailboxes = self.mailboxes.lock();
+        mailboxes.remove(&id);
+        shrink(&mut mailboxes);
     }
 
     /// Takes a message from a script: `<id> <sequence> [safe]` for a grant, `<id>` alone, or `lost`.
@@ -106,16 +106,16 @@ impl Wakeups {
     }
 
     pub(crate) fn tell(&self, id: EntryId, grant: Option<Grant>) {
-        if let Some(inbox) = self.inboxes.lock().get(&id) {
-            inbox.messages.lock().push((id, grant));
-            inbox.changed.notify_one();
+        if let Some(mailbox) = self.mailboxes.lock().get(&id) {
+            mailbox.messages.lock().push((id, grant));
+            mailbox.changed.notify_one();
         }
     }
 
     pub(crate) fn set_alarm(&self, id: EntryId, wait: Duration) {
-        if let Some(inbox) = self.inboxes.lock().get(&id) {
-            inbox.set_alarm(wait);
-            inbox.changed.notify_one();
+        if let Some(mailbox) = self.mailboxes.lock().get(&id) {
+            mailbox.set_alarm(wait);
+            mailbox.changed.notify_one();
         }
     }
 }

@@ -126,7 +126,7 @@ pub(crate) struct Script<'a> {
     /// The index of the statement that reads rows by their keys.
     reading: usize,
     /// The least version that an update gives.
-    floor: u64,
+    least_version: u64,
 }
 
 /// The table as one client uses it.
@@ -180,14 +180,19 @@ impl Table {
         [create, format!("{} ('#0', 0, 0, '') {keep_existing}", self.insert())]
     }
 
-    pub(crate) fn script<'a>(&self, ops: &'a [RowOp], floor_row: u8, floor: u64) -> Script<'a> {
+    pub(crate) fn script<'a>(
+        &self,
+        ops: &'a [RowOp],
+        floor_row: u8,
+        least_version: u64,
+    ) -> Script<'a> {
         let mut script = Script {
             statements: Vec::new(),
             ops,
             indexes: vec![0; ops.len()],
             numbering: 0,
             reading: 0,
-            floor,
+            least_version,
         };
         if ops.iter().any(|op| op.written_key().is_some()) {
             self.add_transaction(&mut script, floor_row);
@@ -220,7 +225,7 @@ impl Table {
         let mut writes: Vec<_> = ops.iter().enumerate().collect();
         writes.sort_by_key(|(_, op)| op.written_key());
         for (index, op) in writes {
-            if let Some(statement) = self.write(op, script.floor) {
+            if let Some(statement) = self.write(op, script.least_version) {
                 script.indexes[index] = script.push(statement);
             }
         }
@@ -247,7 +252,7 @@ impl Table {
         script.push(Statement::plain("COMMIT"));
     }
 
-    fn write(&self, op: &RowOp, floor: u64) -> Option<Statement> {
+    fn write(&self, op: &RowOp, least_version: u64) -> Option<Statement> {
         let (table, Dialect { now, keep_existing, .. }) = (&self.name, self.dialect);
         match op {
             RowOp::Insert { key, value } => Some(Statement::new(
@@ -260,7 +265,7 @@ impl Table {
                      WHERE name = ? AND version = ?"
                 ),
                 [
-                    Value::Number(next(*version, floor)),
+                    Value::Number(next(*version, least_version)),
                     Value::text(value),
                     Value::text(key),
                     Value::Number(*version),
@@ -270,16 +275,16 @@ impl Table {
                 format!("DELETE FROM {table} WHERE name = ? AND version = ?"),
                 [Value::text(key), Value::Number(*version)],
             )),
-            RowOp::Edit { key, edit } => Some(self.edit(key, edit, floor)),
+            RowOp::Edit { key, edit } => Some(self.edit(key, edit, least_version)),
             RowOp::Read(_) | RowOp::List { .. } => None,
         }
     }
 
     /// The version is set last, since MySQL would use the new one in the assignments after it.
-    fn edit(&self, key: &str, edit: &Edit, floor: u64) -> Statement {
+    fn edit(&self, key: &str, edit: &Edit, least_version: u64) -> Statement {
         let (table, Dialect { now, greatest, find, length, concat, .. }) =
             (&self.name, self.dialect);
-        let version = format!("{greatest}(version + 1, {floor})");
+        let version = format!("{greatest}(version + 1, {least_version})");
         let mut parts = vec!["REPLACE(value, ?, ?)".to_owned()];
         let mut values = vec![Value::text(&edit.old), Value::text(&edit.new)];
         for (index, (before, after)) in edit.appended.iter().enumerate() {
@@ -318,8 +323,8 @@ impl Table {
     }
 }
 
-fn next(version: u64, floor: u64) -> u64 {
-    version.saturating_add(1).max(floor)
+fn next(version: u64, least_version: u64) -> u64 {
+    version.saturating_add(1).max(least_version)
 }
 
 /// The version that the clock gives a new row at `time`.
@@ -362,7 +367,7 @@ impl Script<'_> {
                         is_applied: reply.affected > 0,
                         item: read(key)?.pop().map(|(_, item)| item),
                     },
-                    self.floor,
+                    self.least_version,
                 ),
                 RowOp::List { .. } => RowOutcome::Items(
                     reply.rows.iter().map(|row| item(row)).collect::<Option<_>>()?,
@@ -372,7 +377,7 @@ impl Script<'_> {
                     RowOutcome::Swapped(Some(replies.get(self.numbering)?.number?))
                 }
                 RowOp::Update { version, .. } => {
-                    RowOutcome::Swapped(Some(next(*version, self.floor)))
+                    RowOutcome::Swapped(Some(next(*version, self.least_version)))
                 }
                 RowOp::Delete { version, .. } => RowOutcome::Swapped(Some(*version)),
             })
@@ -384,7 +389,7 @@ impl Script<'_> {
 fn item(row: &[String]) -> Option<(String, Item)> {
     let [key, value, version, written, now] = row else { return None };
     let time = |micros: &String| micros.parse().ok().map(Duration::from_micros);
-    // A row with a bad time becomes a record that cannot be read, which harms no other.
+    // A row with a bad time becomes an item that cannot be read, which harms no other.
     let (value, written) =
         time(written).map(|written| (value.clone(), written)).unwrap_or_default();
     Some((key.clone(), Item::new(value, version.clone(), written, time(now)?)))

@@ -2,7 +2,7 @@
 //! which never decide who holds anything.
 //!
 //! The connection for requests holds one for each entry. A waiter blocks on its connection for renewals,
-//! in turns that are too short to put a renewal at risk.
+//! in rounds that are too short to put a renewal at risk.
 
 use std::collections::BTreeSet;
 

@@ -97,21 +97,21 @@ pub(crate) fn driver<D: Database, const N: usize>(
     StoreDriver::new(settings, move || {
         let databases = connect().map(|database| Arc::new(database) as Arc<dyn Database>);
         let recovery = gate.clone().map(|gate| Recovery::new(gate, databases.to_vec(), timeouts));
-        let session = Arc::new(Session {
+        let shared = Arc::new(Shared {
             named: table.clone(),
             table: OnceCell::new(),
             recovery,
             is_read_only,
         });
         let renewals =
-            databases.get(1).map(|database| Arc::new(SqlStore::new(&session, database, true)) as _);
+            databases.get(1).map(|database| Arc::new(SqlStore::new(&shared, database, true)) as _);
         let for_waits = databases[N - 1].clone();
-        SqlStore { renewals, for_waits, ..SqlStore::new(&session, &databases[0], false) }
+        SqlStore { renewals, for_waits, ..SqlStore::new(&shared, &databases[0], false) }
     })
 }
 
 /// What a session's connections have in common.
-struct Session {
+struct Shared {
     /// As the URL names it.
     named: Table,
     /// Set once it has been found and reviewed. No write comes before that.
@@ -120,7 +120,7 @@ struct Session {
     is_read_only: bool,
 }
 
-impl Session {
+impl Shared {
     async fn table(&self, database: &Arc<dyn Database>) -> Result<&Table> {
         let find = async || {
             let table = find_or_make(&**database, &self.named).await?;
@@ -168,7 +168,7 @@ impl Session {
 }
 
 struct SqlStore {
-    session: Arc<Session>,
+    shared: Arc<Shared>,
     database: Arc<dyn Database>,
     batcher: Batcher<RowOp, RowOutcome>,
     renewals: Option<Arc<dyn Store>>,
@@ -176,12 +176,12 @@ struct SqlStore {
 }
 
 impl SqlStore {
-    fn new(session: &Arc<Session>, database: &Arc<dyn Database>, renews: bool) -> Self {
-        let (sender, floor_row) = ((session.clone(), database.clone()), fastrand::u8(..FLOOR_ROWS));
+    fn new(shared: &Arc<Shared>, database: &Arc<dyn Database>, renews: bool) -> Self {
+        let (sender, floor_row) = ((shared.clone(), database.clone()), fastrand::u8(..FLOOR_ROWS));
         let send = move |ops: Vec<RowOp>| {
-            let (session, database) = sender.clone();
+            let (shared, database) = sender.clone();
             async move {
-                Ok(session
+                Ok(shared
                     .run(&database, &ops, floor_row, renews)
                     .await?
                     .into_iter()
@@ -191,7 +191,7 @@ impl SqlStore {
         };
         let batcher = Batcher::spawn(1, OPS_PER_SCRIPT, send);
         Self {
-            session: session.clone(),
+            shared: shared.clone(),
             database: database.clone(),
             batcher,
             renewals: None,
@@ -330,15 +330,15 @@ impl Store for SqlStore {
     }
 
     fn gate(&self) -> Option<&Gate> {
-        Some(&self.session.recovery.as_ref()?.gate)
+        Some(&self.shared.recovery.as_ref()?.gate)
     }
 
     fn outdated_below(&self) -> u64 {
-        self.session.recovery.as_ref().map_or(0, Recovery::outdated_below)
+        self.shared.recovery.as_ref().map_or(0, Recovery::outdated_below)
     }
 
     async fn confirm_server(&self, is_holding: bool) -> Result<Option<Instant>> {
-        let Session { recovery: Some(recovery), named, .. } = &*self.session else {
+        let Shared { recovery: Some(recovery), named, .. } = &*self.shared else {
             return Ok(None);
         };
         recovery.confirm_server(&*self.database, named, is_holding).await

@@ -21,10 +21,10 @@ use crate::signals::MOST_AWAITED;
 
 /// No database can block on one of several locks. So the server looks at them this often.
 pub(crate) const LOOK: Duration = Duration::from_millis(10);
-const LONGEST_TURN: Duration = Duration::from_millis(250);
-/// With a TTL that allows only shorter turns, polling costs less.
-const SHORTEST_TURN: Duration = Duration::from_millis(50);
-/// A turn starts only this long after a request. So a renewal of several requests waits for one turn at most.
+const LONGEST_ROUND: Duration = Duration::from_millis(250);
+/// With a TTL that allows only shorter rounds, polling costs less.
+const SHORTEST_ROUND: Duration = Duration::from_millis(50);
+/// A round starts only this long after a request. So a renewal of several requests waits for one round at most.
 const QUIET: Duration = Duration::from_millis(2);
 
 #[async_trait]
@@ -37,7 +37,7 @@ pub(crate) trait Blocking: Send + Sync + 'static {
 }
 
 pub(crate) struct Waits {
-    turn: Duration,
+    round: Duration,
     timeouts: Timeouts,
     state: Mutex<State>,
     /// Locked while the connection is in use. The instant is when the last request ended.
@@ -49,8 +49,8 @@ struct State {
     /// Dropping a sender ends its wait.
     waiters: Vec<(Vec<u64>, oneshot::Sender<()>)>,
     has_task: bool,
-    /// The end of the turn that is under way.
-    turn_ends: Option<Instant>,
+    /// The end of the round that is under way.
+    round_ends: Option<Instant>,
 }
 
 /// A request on the connection, until it is dropped.
@@ -66,14 +66,14 @@ impl Waits {
     pub(crate) fn new(settings: &Settings) -> Self {
         let timeouts = Timeouts::new(settings, settings.ttl);
         Self {
-            turn: LONGEST_TURN.min(settings.ttl / 40).min(timeouts.request / 8),
+            round: LONGEST_ROUND.min(settings.ttl / 40).min(timeouts.request / 8),
             timeouts,
             state: Mutex::default(),
             connection: AsyncMutex::new(Instant::now()),
         }
     }
 
-    /// Waits until no turn is under way.
+    /// Waits until no round is under way.
     pub(crate) async fn request(&self) -> Request<'_> {
         Request(self.connection.lock().await)
     }
@@ -90,19 +90,19 @@ impl Waits {
         }
     }
 
-    /// The signals for the next turn, unless nobody waits any more.
-    fn start_turn(&self) -> Option<Vec<u64>> {
+    /// The signals for the next round, unless nobody waits any more.
+    fn start_round(&self) -> Option<Vec<u64>> {
         let state = &mut *self.state.lock();
         state.waiters.retain(|(_, waiter)| !waiter.is_closed());
         state.has_task = !state.waiters.is_empty();
-        state.turn_ends = state.has_task.then(|| Instant::now() + self.turn);
+        state.round_ends = state.has_task.then(|| Instant::now() + self.round);
         state.has_task.then(|| state.waiters.iter().flat_map(|(ids, _)| ids).copied().collect())
     }
 
-    fn end_turn(&self, lowered: &[u64]) {
+    fn end_round(&self, lowered: &[u64]) {
         let state = &mut *self.state.lock();
         state.waiters.retain(|(ids, _)| !ids.iter().any(|id| lowered.contains(id)));
-        state.turn_ends = None;
+        state.round_ends = None;
     }
 }
 
@@ -112,24 +112,24 @@ pub(crate) fn wait(database: Arc<impl Blocking>, ids: &[u64]) -> SignalWait {
     let state = &mut *database.waits().state.lock();
     state.waiters.retain(|(_, waiter)| !waiter.is_closed());
     let awaited = ids.len() + state.waiters.iter().map(|(ids, _)| ids.len()).sum::<usize>();
-    if awaited <= MOST_AWAITED && database.waits().turn >= SHORTEST_TURN {
+    if awaited <= MOST_AWAITED && database.waits().round >= SHORTEST_ROUND {
         state.waiters.push((ids.to_vec(), waiter));
         if !std::mem::replace(&mut state.has_task, true) {
-            spawn(take_turns(database.clone()));
+            spawn(wait_in_rounds(database.clone()));
         }
     }
     // A short wait is better served by the client's first polls, which come more often than `LOOK`.
     let start = if awaited > 1 { now + LOOK * 4 } else { now };
-    let prompt_from = state.turn_ends.map_or(start, |end| end.max(start));
+    let prompt_from = state.round_ends.map_or(start, |end| end.max(start));
     SignalWait { lowered: ended.map(drop).boxed(), prompt_from }
 }
 
-async fn take_turns(database: Arc<impl Blocking>) {
+async fn wait_in_rounds(database: Arc<impl Blocking>) {
     let waits = database.waits();
     loop {
         let _connection = waits.until_quiet().await;
-        let Some(ids) = waits.start_turn() else { return };
-        let lowered = timeout(waits.timeouts.store_call(), database.block(&ids, waits.turn)).await;
-        waits.end_turn(&lowered.ok().flatten().unwrap_or(ids));
+        let Some(ids) = waits.start_round() else { return };
+        let lowered = timeout(waits.timeouts.store_call(), database.block(&ids, waits.round)).await;
+        waits.end_round(&lowered.ok().flatten().unwrap_or(ids));
     }
 }

@@ -218,14 +218,15 @@ impl Lease {
     }
 
     /// Waits for the end of a root lease, and brings that about at its deadline, on Tokio's timer.
-    pub(crate) async fn enforce(&self) {
+    pub(crate) async fn expire_on_time(&self) {
         while self.loss().is_none() {
-            let _ = timeout_at(self.deadline().unwrap_or_else(Instant::now), self.enforced()).await;
+            let _ =
+                timeout_at(self.deadline().unwrap_or_else(Instant::now), self.root_ended()).await;
         }
     }
 
-    /// Waits for the end of a root lease whose deadline another task enforces. It needs no timer.
-    pub(crate) async fn enforced(&self) {
+    /// Waits for the end of a root lease on which another task runs [`Self::expire_on_time`]. It needs no timer.
+    pub(crate) async fn root_ended(&self) {
         loop {
             let changed = self.changed.notified();
             if self.loss().is_some() {

@@ -336,7 +336,7 @@ impl NameTask {
             };
             tokio::select! {
                 biased;
-                () = open.info.lease.enforced() => self.step(Event::SessionEnded),
+                () = open.info.lease.root_ended() => self.step(Event::SessionEnded),
                 served = AssertUnwindSafe(self.serve(&open)).catch_unwind() => {
                     if let Err(panic) = served {
                         self.sessions.table.close(&panic_reason(&*panic));

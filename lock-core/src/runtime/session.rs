@@ -79,8 +79,8 @@ impl OpenSession {
         self.limits.lock().entry(partition).or_insert_with(new).clone()
     }
 
-    /// Has the driver renew the session, and moves the deadline to nine tenths of the TTL after the request
-    /// was sent. `entries` must have every entry that was sent before `started`.
+    /// Has the driver renew the session, and moves the deadline to nine tenths of the TTL after the renewal
+    /// was sent, or after the earlier instant that the driver names. `entries` must have every entry that was sent before `started`.
     async fn renew(&self, entries: &[Entry], started: Instant) -> Result<Renewal> {
         let renewal = self.session.renew(entries).await;
         self.info.lease.set_failure(renewal.as_ref().err());
@@ -124,7 +124,7 @@ impl SessionManager {
             self.current.send_replace(Some(Ok(open.clone())));
             tokio::select! {
                 biased;
-                () = open.info.lease.enforce() => {}
+                () = open.info.lease.expire_on_time() => {}
                 never = self.keep_renewed(&open, &mut backoff) => match never {},
                 () = notice_suspends(&open), if !self.is_simulated() => {}
             }

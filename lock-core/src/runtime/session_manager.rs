@@ -122,7 +122,7 @@ impl SessionManager {
             let outcome = tokio::select! {
                 biased;
                 outcome = call(open.clone()) => outcome,
-                () = open.info.lease.enforced() => continue,
+                () = open.info.lease.root_ended() => continue,
             };
             self.observe(&open, &outcome);
             match outcome {

@@ -160,7 +160,7 @@ impl Poller {
             biased;
             Some(is_first) = signal => {
                 self.signal = Signal::Missing(Instant::now());
-                // A leave that lost a race has lowered its signal all the same, and will land in a moment.
+                // A leave whose first attempt failed has lowered its signal all the same, and will land in a moment.
                 if is_first {
                     self.pace.hurry(Instant::now());
                 }

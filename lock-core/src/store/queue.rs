@@ -28,7 +28,7 @@ use crate::{
 const OPS_PER_SWAP: usize = 64;
 /// For this long after its last entry has left, a client remembers a queue that others are in. If it
 /// joins again meanwhile, it need not read the queue first.
-const MEMORY: Duration = Duration::from_millis(50);
+const KEEP_VIEW_FOR: Duration = Duration::from_millis(50);
 
 pub(super) struct StoreQueue {
     shared: Arc<Shared>,
@@ -73,7 +73,7 @@ impl Queue for StoreQueue {
             self.view.as_ref().is_some_and(|view| view.queue.lines.len() > self.own.len());
         // Where joins race, that would let those who have just left win every time.
         if has_rivals && self.shared.namespace.store.editor().is_some() {
-            sleep(MEMORY).await;
+            sleep(KEEP_VIEW_FOR).await;
         }
     }
 }
@@ -111,7 +111,8 @@ impl StoreQueue {
                     self.shared.entries.lock().insert(entry.id, None);
                     signals.inspect(|signals| signals.raise(entry.id.0));
                 }
-                // The store lowers it once the write has taken effect, which wakes the next client.
+                // The store lowers it after its next request, which wakes the next client. If that request
+                // is not the one that removes the entry, the next client is early, and polls.
                 Op::Leave(entry) | Op::Detach(entry) => {
                     signals.inspect(|signals| signals.lower(entry.id.0));
                 }

@@ -118,6 +118,7 @@ impl Swapper {
                 || queue.lacks_sequences()
                 || must_fence && view.version.is_some() && !race.has_asked_for_help();
             if !must_write || shared.is_read_only {
+                // Without a write, only a read can show that the guess is right.
                 if is_guess {
                     continue;
                 }
@@ -135,6 +136,7 @@ impl Swapper {
                 // The write that makes a queue cannot number it from the counter. The next one does.
                 Some(view) if view.queue.lacks_sequences() => guess = Some(view),
                 Some(view) => break (view, found),
+                // The guess was wrong, which is no race. The next attempt reads.
                 None if is_guess => {}
                 None => guess = race.after_conflict(&view, started).await?,
             }
@@ -226,8 +228,8 @@ impl Swapper {
             };
             return Ok(namespace.call(delete).await?.then(View::default));
         }
-        // Drawn while the queue has the expected version, or else the write fails. So it is above
-        // every number that the name has had.
+        // Where versions give no sequences, a counter does. The write succeeds only if the queue has not
+        // changed since before the number was drawn, so the number is above all that the name has had.
         if queue.lacks_sequences()
             && expected.is_some_and(|old| as_number(namespace, old).is_none())
         {

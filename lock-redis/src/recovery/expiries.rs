@@ -19,21 +19,21 @@ pub(super) struct Overdue {
 }
 
 impl Overdue {
-    /// `listed` has each expiry and then its expiry.
+    /// `listed` has pairs of an element of `expiries` and the time at which its entry expired.
     pub(super) fn judge(listed: &[String], now: Duration, clock: &ServerClock) -> Self {
         let (expiries, _) = listed.as_chunks();
         let mut overdue = Self::default();
-        for [member, expiry] in expiries {
+        for [element, expiry] in expiries {
             let with_pause =
                 |(lock, times, seen)| Some((lock, clock.may_be_alive(times, now, seen)?, seen));
-            let Some((lock, pause, seen)) = parse(member, expiry).and_then(with_pause) else {
-                overdue.changes.push((member.clone(), String::new()));
+            let Some((lock, pause, seen)) = parse(element, expiry).and_then(with_pause) else {
+                overdue.changes.push((element.clone(), String::new()));
                 continue;
             };
             if seen.is_none() {
                 overdue
                     .changes
-                    .push((member.clone(), format!("{member} {}", SeenOverdue::at(now))));
+                    .push((element.clone(), format!("{element} {}", SeenOverdue::at(now))));
             }
             if overdue.pauses.get(lock).is_none_or(|other| other.until < pause.until) {
                 overdue.pauses.insert(lock.to_owned(), pause);
@@ -51,11 +51,11 @@ type RenewedAndTtl = (Duration, Duration);
 
 /// Reads `<ttl> <id> <lock> [<seen>]`.
 fn parse<'a>(
-    member: &'a str,
+    element: &'a str,
     expiry: &str,
 ) -> Option<(&'a str, RenewedAndTtl, Option<SeenOverdue>)> {
     let time = |millis: &str| millis.parse().ok().map(Duration::from_millis);
-    let mut words = member.split(' ');
+    let mut words = element.split(' ');
     let (ttl, lock) = (time(words.next()?)?, words.nth(1)?);
     Some((
         lock,

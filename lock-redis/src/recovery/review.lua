@@ -5,7 +5,7 @@
 --       in any case; the marker that was read and the one to replace it; then pairs of an overdue
 --       expiry and what is to replace it, if anything
 --
--- Returns the time, the marker, some lines of INFO, and the overdue expiries with their expiries.
+-- Returns the time, the marker, some lines of INFO, and the overdue expiries, each followed by its time.
 
 local FIELDS = {
   'run_id', 'uptime_in_seconds', 'master_replid', 'master_replid2', 'connected_slaves',

@@ -10,7 +10,7 @@ pub(super) const PROBE: &str =
 
 pub(super) const LOWER_ALL: &str = "DO RELEASE_ALL_LOCKS()";
 
-/// The error with which MySQL ends a turn.
+/// The error with which MySQL ends a round.
 pub(super) const TIMED_OUT: u16 = 3024;
 
 pub(super) fn raise(ids: &[u64]) -> Option<String> {

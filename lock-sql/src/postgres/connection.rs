@@ -201,7 +201,7 @@ async fn query(socket: &Socket, script: &str) -> Result<Vec<Reply>, Failure> {
 #[async_trait]
 impl Database for Postgres {
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Reply>, Failure> {
-        // First, since a turn that is given up closes its connection.
+        // A wait for signals may be using the connection, and closes it if it times out. So get it after that.
         let _request = self.waits.request().await;
         let link = self.reconnector.get(|endpoint| self.open(endpoint)).await?;
         let request = async {
