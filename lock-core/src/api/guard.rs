@@ -223,8 +223,11 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        // `release` is dropped after this, so the guard has ended before the lock moves on.
-        self.lease.end(Loss::Released);
+        // `release` is dropped after this, so the guard has ended before the lock moves on. Without it,
+        // the guard has been released.
+        if self.release.is_some() {
+            self.lease.end(Loss::Released);
+        }
     }
 }
 

@@ -5,8 +5,14 @@ macro_rules! wrap_engine {
     ($lock:ident) => {
         #[$crate::async_trait]
         impl $crate::DistributedLock for $lock {
-            async fn acquire(&self, request: $crate::Request) -> $crate::Result<$crate::Guard> {
-                $crate::DistributedLock::acquire(&self.0, request).await
+            // Not `async`, which would box the future a second time.
+            fn acquire<'a: 'b, 'b>(
+                &'a self,
+                request: $crate::Request,
+            ) -> ::std::pin::Pin<
+                Box<dyn ::std::future::Future<Output = $crate::Result<$crate::Guard>> + Send + 'b>,
+            > {
+                $crate::DistributedLock::acquire(&self.0, request)
             }
 
             async fn inspect(&self, name: &str) -> $crate::Result<$crate::Status> {

@@ -97,13 +97,18 @@ impl Table {
             }
             let (sender, reply) = oneshot::channel();
             state.grants.insert(request, sender);
-            state.names.entry(name.clone()).or_insert_with(|| {
-                let (escaped, woken) = (name::escape(name).into(), Arc::<Notify>::default());
-                let queue = LocalQueue::new(Arc::clone(&escaped), Instant::now());
-                state.jobs.push(Job::Start { name: name.clone(), escaped, woken: woken.clone() });
-                (queue, woken)
-            });
-            self.step_and_wake(state, name, Event::Requested { request, kind, may_wait });
+            let event = Event::Requested { request, kind, may_wait };
+            if state.names.contains_key(name) {
+                self.step_and_wake(state, name, event);
+                return Ok(reply);
+            }
+            let (now, escaped) = (Instant::now(), Arc::<str>::from(name::escape(name)));
+            let woken = Arc::<Notify>::default();
+            state
+                .names
+                .insert(name.clone(), (LocalQueue::new(escaped.clone(), now), woken.clone()));
+            state.jobs.push(Job::Start { name: name.clone(), escaped, woken });
+            self.change(state, name, |queue| queue.step(event, now));
             Ok(reply)
         })
     }
@@ -293,10 +298,11 @@ fn reply<T>(senders: &mut HashMap<RequestId, oneshot::Sender<T>>, request: Reque
 /// Callers could do that themselves, but from another thread each spawn or wake-up is a system call.
 /// This way a burst costs one, and its names reach the driver together.
 pub(super) async fn run_jobs(sessions: Arc<SessionManager>) {
+    let mut jobs = Vec::new();
     loop {
         sessions.table.has_jobs.notified().await;
-        let jobs = mem::take(&mut sessions.table.state.lock().jobs);
-        for job in jobs {
+        mem::swap(&mut jobs, &mut sessions.table.state.lock().jobs);
+        for job in jobs.drain(..) {
             let sessions = sessions.clone();
             match job {
                 Job::Start { name, escaped, woken } => {
@@ -311,6 +317,7 @@ pub(super) async fn run_jobs(sessions: Arc<SessionManager>) {
             // A burst of new names must not delay a renewal.
             consume_budget().await;
         }
+        jobs.shrink_to(16);
     }
 }
 
@@ -379,16 +386,15 @@ impl NameTask {
                 () = until(next_send) => {}
                 () = self.woken.notified() => {}
             }
-            self.send_batch(open, &mut *handle).await;
+            let next_send = self.with_queue(|queue| queue.next_send()).flatten();
+            if next_send.is_some_and(|at| at <= Instant::now()) {
+                self.send_batch(open, &mut *handle).await;
+            }
         }
     }
 
     /// Sends the operations that are due, if any.
     async fn send_batch(&self, open: &OpenSession, handle: &mut dyn Queue) {
-        let next_send = self.with_queue(|queue| queue.next_send()).flatten();
-        if next_send.is_none_or(|at| at > Instant::now()) {
-            return;
-        }
         let limits = open.limits(&self.escaped);
         let mut permit = limits.in_flight.acquire().await;
         let limit = 1 + limits.in_flight.available();
