@@ -115,7 +115,7 @@ impl Connection {
         let reviewer = recovery.clone();
         let reviews = Batcher::spawn(1, usize::MAX, move |grants| {
             let recovery = reviewer.clone();
-            async move { recovery.admit(grants).await }
+            async move { recovery.review_grants(grants).await }
         });
         let replicas = second.map(|second| {
             let (config, endpoint) = (config.clone(), endpoint.clone());
@@ -149,7 +149,7 @@ impl Connection {
     }
 
     /// Looks at the server, and says whether a grant that it has made may be used.
-    pub(crate) async fn admit(&self, name: &str, sequence: u64) -> Result<EntryStatus> {
+    pub(crate) async fn review_grant(&self, name: &str, sequence: u64) -> Result<EntryStatus> {
         self.reviews.call((name.to_owned(), sequence)).await
     }
 

@@ -82,8 +82,8 @@ local all_entries = {}
 for n = 1, count do all_entries[n] = keys[n * 5 - 2] end
 local are_quiet = count > 0 and call('EXISTS', unpack(all_entries)) == 0
 
--- What most operations are: an exclusive join, renewal or release, among exclusive entries that are
--- alive. It does what the rest of this file would, and returns nothing in any other case. It comes
+-- What most operations are: an exclusive entry's join, `touch` or leave, among exclusive entries that
+-- are alive. It does what the rest of this file would, and returns nothing in any other case. It comes
 -- first because Redis builds each function anew on every call, which costs as much as the commands.
 local function exclusive(at, verb, id, record)
   local lock, queue, entries = keys[at], keys[at + 1], keys[at + 2]

@@ -137,15 +137,16 @@ struct Call<'a> {
     link: &'a Connection,
     /// On the server's clock. A call that arrives later takes and extends nothing.
     not_after: Duration,
-    /// Where the script finds the marker, as `prelude.lua` describes; empty if data may be lost.
+    /// Where the script finds the marker, as `prelude.lua` describes. It is empty if the URL turns the
+    /// checks for lost data off.
     gate: String,
 }
 
 impl<'a> Call<'a> {
     fn new(link: &'a Connection) -> Self {
         let gate = if link.config.has_gate() { link.recovery.argument() } else { String::new() };
-        // The engine gives a session up nine tenths of a TTL after its last renewal was sent. The server's
-        // clock was read a little after that, so this is a tenth less.
+        // The engine gives a session up 0.9 TTL after it sent the last renewal. `link.clock` is the server's
+        // time when that renewal arrived, so a further tenth is taken off for the way there.
         Self { link, not_after: *link.clock.lock() + link.config.timeouts.ttl * 8 / 10, gate }
     }
 

@@ -224,7 +224,7 @@ async fn admit(
         link.redial.note_use();
         if !grant.is_safe || !link.recovery.allows(grant.sequence) {
             let review =
-                link.call(config.timeouts.request, link.admit(&entry.name, grant.sequence));
+                link.call(config.timeouts.request, link.review_grant(&entry.name, grant.sequence));
             let status =
                 Box::pin(review).await.flatten().inspect_err(|_| masters.refresh_soon())?;
             if status != EntryStatus::Granted {

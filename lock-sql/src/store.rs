@@ -97,7 +97,7 @@ pub(crate) fn driver<D: Database, const N: usize>(
     StoreDriver::new(settings, move || {
         let databases = connect().map(|database| Arc::new(database) as Arc<dyn Database>);
         let recovery = gate.clone().map(|gate| Recovery::new(gate, databases.to_vec(), timeouts));
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedTable {
             named: table.clone(),
             table: OnceCell::new(),
             recovery,
@@ -111,7 +111,7 @@ pub(crate) fn driver<D: Database, const N: usize>(
 }
 
 /// What a session's connections have in common.
-struct Shared {
+struct SharedTable {
     /// As the URL names it.
     named: Table,
     /// Set once it has been found and reviewed. No write comes before that.
@@ -120,7 +120,7 @@ struct Shared {
     is_read_only: bool,
 }
 
-impl Shared {
+impl SharedTable {
     async fn table(&self, database: &Arc<dyn Database>) -> Result<&Table> {
         let find = async || {
             let table = find_or_make(&**database, &self.named).await?;
@@ -168,7 +168,7 @@ impl Shared {
 }
 
 struct SqlStore {
-    shared: Arc<Shared>,
+    shared: Arc<SharedTable>,
     database: Arc<dyn Database>,
     batcher: Batcher<RowOp, RowOutcome>,
     renewals: Option<Arc<dyn Store>>,
@@ -176,7 +176,7 @@ struct SqlStore {
 }
 
 impl SqlStore {
-    fn new(shared: &Arc<Shared>, database: &Arc<dyn Database>, renews: bool) -> Self {
+    fn new(shared: &Arc<SharedTable>, database: &Arc<dyn Database>, renews: bool) -> Self {
         let (sender, floor_row) = ((shared.clone(), database.clone()), fastrand::u8(..FLOOR_ROWS));
         let send = move |ops: Vec<RowOp>| {
             let (shared, database) = sender.clone();
@@ -338,7 +338,7 @@ impl Store for SqlStore {
     }
 
     async fn confirm_server(&self, is_holding: bool) -> Result<Option<Instant>> {
-        let Shared { recovery: Some(recovery), named, .. } = &*self.shared else {
+        let SharedTable { recovery: Some(recovery), named, .. } = &*self.shared else {
             return Ok(None);
         };
         recovery.confirm_server(&*self.database, named, is_holding).await

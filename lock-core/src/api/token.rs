@@ -16,7 +16,7 @@ impl Token {
         i64::try_from(sequence).ok()?.checked_mul(256).map(Self)
     }
 
-    /// The token of the same entry after `turn` hand-overs.
+    /// The token of the same entry after `turn` local hand-overs.
     pub(crate) fn at_turn(self, turn: u8) -> Self {
         Self(self.0 & !0xff | i64::from(turn))
     }

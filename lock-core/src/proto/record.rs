@@ -25,8 +25,8 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// Whether the guard of `turn` may be the holder. The server hears of a hand-over a moment
-    /// after it happened, so later turns count too.
+    /// Whether the guard of `turn` may be the holder. The server hears of a local hand-over a
+    /// moment after it happened, so later turns count too.
     pub(crate) fn may_hold(self, turn: u8) -> bool {
         turn.checked_sub(self.turn).is_some_and(|later| later <= self.followers.unwrap_or(u8::MAX))
     }

@@ -288,7 +288,7 @@ fn status_of(queue: &[Stored], name: &str, table: &Table) -> Status {
         }
         if let Some(record) = record {
             holder.token = Token::first_of(stored.sequence).map(|first| {
-                // This client knows of its own hand-overs before the server does.
+                // This client knows of its local hand-overs before the server does.
                 let may_hand_over = stored.mode == Mode::Exclusive;
                 let own = may_hand_over
                     .then(|| table.with_queue(name, |queue| queue.current_token(first))?);

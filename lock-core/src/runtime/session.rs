@@ -188,7 +188,8 @@ impl SessionManager {
             sleep_until(due).await;
             let started = Instant::now();
             let renewal = self.renew_once(open, started).await;
-            // One that the server has refused must not make a timeout look like a busy lock.
+            // A renewal that the server has refused does not count as an answer. `acquire` would take it
+            // for a sign that the server works, and report a timeout as a busy lock.
             if !renewal.as_ref().is_ok_and(|renewal| renewal.failure.is_some()) {
                 self.observe(open, &renewal);
             }

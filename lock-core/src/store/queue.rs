@@ -24,7 +24,8 @@ use crate::{
     system::{HashMap, shrink},
 };
 
-/// One write can number 256 entries: these, a helped client's, and those of the write before.
+/// One write can number 256 entries. That must cover these, those that it adds for another client
+/// (see `race.rs`), and those of the write before.
 const OPS_PER_SWAP: usize = 64;
 /// For this long after its last entry has left, a client remembers a queue that others are in. If it
 /// joins again meanwhile, it need not read the queue first.
@@ -46,7 +47,7 @@ impl Queue for StoreQueue {
     async fn apply(&mut self, ops: &[Op]) -> Vec<Result<Outcome>> {
         let mut outcomes = Vec::with_capacity(ops.len());
         for ops in ops.chunks(OPS_PER_SWAP) {
-            match self.apply_in_one_swap(ops.to_vec()).await {
+            match self.apply_together(ops.to_vec()).await {
                 Ok(answers) => outcomes.extend(answers),
                 Err(error) => outcomes.extend(iter::repeat_n(Err(error), ops.len())),
             }
@@ -71,7 +72,8 @@ impl Queue for StoreQueue {
     async fn idle(&mut self) {
         let has_rivals =
             self.view.as_ref().is_some_and(|view| view.queue.lines.len() > self.own.len());
-        // Where joins race, that would let those who have just left win every time.
+        // The view is kept only on a store that can append. On others, joins race, and a client that
+        // need not read first would win every time.
         if has_rivals && self.shared.namespace.store.editor().is_some() {
             sleep(KEEP_VIEW_FOR).await;
         }
@@ -103,7 +105,7 @@ impl StoreQueue {
         (!moved.is_empty()).then(|| change(moved.iter().map(|entry| entry.id).collect()))
     }
 
-    async fn apply_in_one_swap(&mut self, mut ops: Vec<Op>) -> Result<Vec<Result<Outcome>>> {
+    async fn apply_together(&mut self, mut ops: Vec<Op>) -> Result<Vec<Result<Outcome>>> {
         let signals = self.shared.namespace.store.signals();
         for op in &mut ops {
             match op {
@@ -169,7 +171,7 @@ impl StoreQueue {
             Op::Read | Op::Watch => Outcome::Queue(
                 self.view.as_ref().map_or(Vec::new(), |view| self.shared.alive(view)),
             ),
-            // An entry that was not found has been removed by the helper.
+            // An entry that was not found has been removed by the client that this one asked for help.
             Op::Leave(_) => Outcome::done_if(is_found || was_helped),
             Op::Detach(_) | Op::Revoke(..) | Op::Evict(_) | Op::Extend(..) => {
                 Outcome::done_if(is_found)

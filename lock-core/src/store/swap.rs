@@ -103,8 +103,9 @@ impl Swapper {
         let (shared, mut race) = (&*self.shared, Race::new(&self.shared, &self.name, ops));
         // Keeps are judged by the store's time, which only a read tells.
         let mut guess = guess.filter(|view| !view.queue.has_keeps());
-        // A write makes the swap of an unanswered join fail, even if nothing changes. A late insert or append
-        // can still land, and the engine repeats its leave for that.
+        // The write of an unanswered join may still be on its way. So the queue is written even if nothing
+        // changes, and the new version makes that write fail. A late insert or append can land all the
+        // same, and the engine repeats its leave for that.
         let mut entries = ops.iter().filter_map(Op::entry);
         let must_fence = entries.any(|entry| entry.has_unanswered_join && entry.position.is_none());
         let (view, found) = loop {

@@ -130,7 +130,7 @@ impl Recovery {
     }
 
     /// Looks at the server, and says for each name and sequence that it has granted whether that counts.
-    pub(crate) async fn admit(
+    pub(crate) async fn review_grants(
         &self,
         grants: Vec<(String, u64)>,
     ) -> Result<Vec<Result<EntryStatus>>> {

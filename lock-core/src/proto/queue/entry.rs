@@ -16,9 +16,9 @@ use crate::{
 
 /// How long an entry is handed on without word from the server. Past it an unfair entry leaves, and
 /// a fair one asks first, so that a holder that hung and was evicted hands nothing on.
-const HAND_OVER_TIME: Duration = Duration::from_millis(5);
-/// For this long after its grant, an entry does not tell the server of hand-overs. If the holds are
-/// brief, it has left by then, which saves the next client a round trip of waiting.
+const LOCAL_HAND_OVER_TIME: Duration = Duration::from_millis(5);
+/// For this long after its grant, an entry does not tell the server of local hand-overs. If the holds
+/// are brief, it has left by then, which saves the next client a round trip of waiting.
 const FIRST_UPDATE_DELAY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,16 +123,16 @@ impl LocalEntry {
     }
 
     /// The token of the next guard, if the entry may give one out now.
-    pub(super) fn next_token(&self, now: Instant) -> Option<Token> {
+    pub(super) fn token_to_grant(&self, now: Instant) -> Option<Token> {
         let Phase::Granted { first_token, confirmed_at } = self.phase else { return None };
-        let is_hand_over = self.turns > 0;
-        if self.holder.is_some() || is_hand_over && now - confirmed_at >= HAND_OVER_TIME {
+        let needs_proof = self.turns > 0 && now - confirmed_at >= LOCAL_HAND_OVER_TIME;
+        if self.holder.is_some() || needs_proof {
             return None;
         }
         Some(first_token.at_turn(u8::try_from(self.turns).ok()?))
     }
 
-    /// Called after each hand-over. See [`FIRST_UPDATE_DELAY`].
+    /// Called after each local hand-over. See [`FIRST_UPDATE_DELAY`].
     pub(super) fn delay_first_update(&mut self) {
         if let (2, Phase::Granted { confirmed_at, .. }) = (self.turns, self.phase) {
             self.not_before = self.not_before.max(confirmed_at + FIRST_UPDATE_DELAY);
@@ -152,7 +152,7 @@ impl LocalEntry {
     }
 
     /// When the record is to be written again. That write also proves that the entry exists, which
-    /// is what pending replies and a late hand-over wait for.
+    /// is what pending replies and a late local hand-over wait for.
     pub(super) fn update_due(&self) -> Option<Instant> {
         let awaits_proof = matches!(self.phase, Phase::Granted { .. }) && self.holder.is_none();
         let is_urgent = awaits_proof || self.progress() != self.written || !self.pending.is_empty();

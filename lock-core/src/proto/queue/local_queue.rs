@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How long new fair requests wait for more to share their entry, while an earlier entry waits or
-/// holds. Each entry that this saves is a hand-over without a round trip.
+/// holds. A request that shares an entry gets the lock by a local hand-over, without a round trip.
 const BATCH_DELAY: Duration = Duration::from_millis(4);
 /// A record has the time at which it was written. After a wait longer than this, that is too far
 /// from the grant, and the record is written again.
@@ -365,7 +365,7 @@ impl LocalQueue {
         self.confirmed(id);
     }
 
-    /// The server has shown that the entry exists. A hand-over and the pending replies can go ahead.
+    /// The server has shown that the entry exists. A local hand-over and the pending replies can go ahead.
     fn confirmed(&mut self, id: EntryId) {
         let replies = self.entries.update(id, |local| {
             if let (EntryKind::Fair, Phase::Granted { confirmed_at, .. }) =
@@ -538,7 +538,7 @@ impl LocalQueue {
     fn grant_next(&mut self, id: EntryId) -> bool {
         let Some(local) = self.entries.get(id) else { return false };
         let (Some(&request), Some(token)) =
-            (self.members(local).first(), local.next_token(self.now))
+            (self.members(local).first(), local.token_to_grant(self.now))
         else {
             return false;
         };

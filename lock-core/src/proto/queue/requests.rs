@@ -12,7 +12,7 @@ const SLOTS: usize = 256;
 /// The backlog moves up only once this many slots are free, or a crowd would end up with an entry for
 /// each request.
 const REFILL: usize = 128;
-/// The same during a hand-over, when more slots are about to come free.
+/// The same while an entry makes local hand-overs, when more slots are about to come free.
 const REFILL_IN_HAND_OVER: usize = 240;
 
 pub(super) struct Waiter {
