@@ -147,6 +147,7 @@ impl<'a> Call<'a> {
         let gate = if link.config.has_gate() { link.recovery.argument() } else { String::new() };
         // The engine gives a session up 0.9 TTL after it sent the last renewal. `link.clock` is the server's
         // time when that renewal arrived, so a further tenth is taken off for the way there.
+        // Before a connection's first renewal, it is the time of connecting.
         Self { link, not_after: *link.clock.lock() + link.config.timeouts.ttl * 8 / 10, gate }
     }
 
